@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ropejit/coefficients.hpp"
+#include "ropejit/positions.hpp"
+#include "ropejit/tensor.hpp"
+
+namespace ropejit {
+
+inline constexpr std::size_t kMaxTensors = 4;
+inline constexpr std::int64_t kMaxHeadDim = 1024;
+
+/// The order of batch, sequence (tokens), heads and head_dim in a shape. Strides are free.
+///
+/// A tensor of three dimensions is [tokens, heads, head_dim] in any layout. One of five has two
+/// dimensions, [groups, heads per group], in the place of heads.
+enum class Layout : std::uint8_t { bshd, bhsd, sbhd };
+
+enum class Pairing : std::uint8_t {
+  half_split,   ///< Channel j pairs with j + rotary_dim / 2.
+  interleaved,  ///< Channel 2j pairs with 2j + 1.
+};
+
+/// How `Call::split` deals pairs to axes.
+enum class AxisOrder : std::uint8_t {
+  sections,     ///< The first split[0] pairs take axis 0, the next split[1] axis 1, and so on.
+  round_robin,  ///< Of n axes, pair j takes a = j % n if j < n * split[a], and else axis 0.
+};
+
+enum class NormScope : std::uint8_t { none, per_head, across_heads };
+
+/// RMSNorm before the rotation: x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset).
+struct Norm {
+  NormScope scope = NormScope::none;
+  double epsilon = 1e-6;
+  double weight_offset = 0.0;
+};
+
+/// One tensor on its way through the kernel.
+///
+/// `output` is the very view of `input` (in place), or shares no element with anything else in
+/// the call. With r times the input's heads, it gets each head r times in a row; with 1/r of
+/// them, the sum of each r in a row.
+struct Operand {
+  Tensor input{};   ///< fp16, bf16 or fp32.
+  Tensor output{};  ///< fp16, bf16, fp32 or fp8_e4m3.
+  /// False for a tensor that is only copied, such as v: no norm and no rotation.
+  bool rotate = true;
+  /// Optional, any float type, dense: [head_dim], or heads * head_dim elements across heads.
+  Tensor norm_weight{};
+  /// `output` is a cache whose rows `Call::slots` chooses.
+  bool to_slots = false;
+  /// An fp8_e4m3 output holds result / (scale * scale_tensor), saturated at +-448.
+  double scale = 1.0;
+  Tensor scale_tensor{};  ///< Optional: one fp32 element on the tensors' device.
+};
+
+/// One launch's worth of work. All operands share batch, tokens, head_dim and device.
+struct Call {
+  SmallList<Operand, kMaxTensors> tensors{};
+  Coefficients coefficients{};
+  Positions positions{};
+  /// Pairs per axis, adding up to rotary_dim / 2. Empty means one axis.
+  PerAxis split{};
+  Pairing pairing = Pairing::half_split;
+  /// Apply the transpose of each pair's matrix: the backward, and for a rotation the inverse.
+  bool conjugate = false;
+  Layout layout = Layout::bshd;
+  /// Channels [rotary_offset, rotary_offset + rotary_dim) rotate and the rest are copied.
+  /// A rotary_dim of 0 takes the width from the coefficients.
+  std::int64_t rotary_dim = 0;
+  std::int64_t rotary_offset = 0;
+  AxisOrder axis_order = AxisOrder::sections;
+  Shard shard{};
+  TokenRange token_range{};
+  Norm norm{};
+  /// [tokens] or [batch, tokens]: the row that each token takes in every output marked
+  /// `to_slots`. Rows count through a cache's batch (pages) and tokens (rows of a page). A slot
+  /// that is negative or past the cache writes nothing; slots that write must differ.
+  Tensor slots{};
+};
+
+/// The gradients of one `Operand`.
+struct Gradient {
+  Tensor output{};       ///< Given: the gradient of the operand's output.
+  Tensor input{};        ///< Written: that of its input, in the input's shape and dtype.
+  Tensor norm_weight{};  ///< Optional, written: that of its weight, dense, in the weight's dtype.
+};
+
+using Gradients = SmallList<Gradient, kMaxTensors>;
+
+}  // namespace ropejit

@@ -1,0 +1,7 @@
+#pragma once
+
+// Everything that rope-jit offers to C++.
+
+#include "ropejit/call.hpp"
+#include "ropejit/error.hpp"
+#include "ropejit/runtime.hpp"

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "ropejit/call.hpp"
+#include "ropejit/error.hpp"
+
+struct CUstream_st;
+
+namespace ropejit {
+
+/// A `CUstream` or `cudaStream_t` of the tensors' device. Null is the default stream.
+using Stream = CUstream_st*;
+
+struct ROPEJIT_API Options {
+  /// Where kernels and tuning records are stored. Empty keeps them in memory only.
+  std::filesystem::path cache_dir{};
+  /// More caches to read, after `cache_dir`. They are never written.
+  std::vector<std::filesystem::path> read_only_caches{};
+  /// NVRTC libraries, or directories that hold one. Empty searches the usual places.
+  std::vector<std::filesystem::path> nvrtc{};
+  /// False makes a kernel that is in no cache an error.
+  bool compile = true;
+  /// False uses stored tuning records and defaults, and times nothing.
+  bool tune = true;
+  /// True waits for the stream before each call outside a capture, and refuses index tensors that
+  /// point outside the table.
+  bool check = false;
+  /// True prints a line to stderr for each compile, cache hit, tuning and narrow access path.
+  bool log = false;
+
+  /// Reads the ROPE_JIT_* variables. Throws `Error` for a value that it does not know.
+  static Options from_environment();
+};
+
+/// What a `Runtime` has done so far.
+struct Statistics {
+  std::uint64_t launches = 0;    ///< Kernel launches for callers; tuning trials do not count.
+  std::uint64_t host_calls = 0;  ///< Calls computed on the CPU.
+  std::uint64_t compiles = 0;
+  std::uint64_t cache_hits = 0;  ///< Kernels read from disk.
+  std::uint64_t tunings = 0;
+};
+
+class Engine;
+
+/// Compiles, caches, tunes and launches kernels. Any number of threads may share one.
+/// Constructing it loads neither the driver nor NVRTC.
+class ROPEJIT_API Runtime {
+ public:
+  explicit Runtime(const Options& options = Options::from_environment());
+  ~Runtime();
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+
+  /// Queues `call` on `stream`, which may be capturing. Tensors on the host are computed before
+  /// this returns, in fp64. Throws `Error`; for bad input, before anything is written.
+  void apply(const Call& call, Stream stream = nullptr);
+
+  /// Queues the backward of `forward`, with one `Gradient` for each of its operands. The outputs
+  /// of `forward` are ignored, and its inputs are read only under a norm. Weight gradients need
+  /// `workspace`: dense fp32, `workspace_size(forward)` elements or more, 16-byte aligned. They
+  /// have the same bits on every run.
+  void backward(const Call& forward, const Gradients& gradients, const Tensor& workspace = {},
+                Stream stream = nullptr);
+
+  [[nodiscard]] Statistics statistics() const;
+
+ private:
+  std::unique_ptr<Engine> engine_;
+};
+
+/// The fp32 elements of scratch memory that `Runtime::backward` needs for weight gradients. It
+/// follows from the shapes of the inputs and the norm alone.
+[[nodiscard]] ROPEJIT_API std::size_t workspace_size(const Call& forward);
+
+/// Throws what `Runtime::apply` would for wrong shapes, dtypes and options, with no look at any
+/// pointer or stride. For tensors that have no memory yet.
+ROPEJIT_API void validate_shapes(const Call& call);
+
+/// This library's version, as "major.minor.patch".
+[[nodiscard]] ROPEJIT_API const char* version();
+
+}  // namespace ropejit
