@@ -17,6 +17,7 @@ include(cmake/Targets.cmake)
 
 # Each folder uses only those above it.
 add_subdirectory(generator)
+add_subdirectory(runtime)
 if(EXISTS ${PROJECT_SOURCE_DIR}/models/CMakeLists.txt)
   add_subdirectory(models)
 endif()

@@ -1,0 +1,1 @@
+ropejit_module(generator SOURCES spec.cpp)

@@ -42,7 +42,8 @@ struct Grid {
   PerAxis sizes{};
   /// Added to each coordinate; origin[0] is a video's start frame. Empty means zeros.
   PerAxis origin{};
-  /// [batch or 1, axes], on the tensors' device or on the host. The host's are read during the call.
+  /// [batch or 1, axes], on the tensors' device or on the host. The host's are read during the
+  /// call.
   Tensor sample_sizes{};
   /// Optional, added to origin[0]: [batch], or one element for all.
   Tensor start_frames{};

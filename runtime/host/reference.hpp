@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "runtime/problem.hpp"
+
+// RoPE in fp64 on host memory: what CPU tensors run on, and what kernels are checked against.
+// It shares no arithmetic with the templates.
+
+namespace ropejit {
+
+/// A value before rounding, and by how much a kernel may miss it besides half a unit in the last
+/// place of the output's type.
+struct Exact {
+  double value = 0.0;
+  double slack = 0.0;
+};
+
+/// Computes one task, a token at a time.
+class Reference {
+ public:
+  Reference(const Problem& problem, const Task& task);
+
+  /// Reads all that the token needs; `result` may then be written over the input.
+  void compute(std::int64_t sample, std::int64_t token);
+
+  [[nodiscard]] const Exact& result(std::int64_t head, std::int64_t channel) const {
+    return row_[head / repeats_ * head_dim_ + channel];
+  }
+
+  /// The input element whose bits an output element must keep, or null.
+  [[nodiscard]] const char* kept(std::int64_t head, std::int64_t channel) const;
+
+  /// Where the token's output goes; null for a slot that writes nothing.
+  [[nodiscard]] char* destination(std::int64_t head) const;
+
+  /// In the backward of a norm: the sum over all tokens so far.
+  [[nodiscard]] const std::vector<Exact>& weight_gradient() const { return weight_gradient_; }
+
+ private:
+  void load();
+  void find_rms(const std::vector<Exact>& values);
+  [[nodiscard]] double weight(std::size_t element) const;
+  void normalise();
+  void rotate();
+  void backpropagate_norm();
+
+  const Problem& problem_;
+  const Task& task_;
+  std::int64_t head_dim_, heads_, repeats_, summed_;
+  std::size_t norm_length_;  ///< 0 without a norm.
+  std::int64_t sample_ = 0, token_ = 0, slot_ = 0;
+  bool rotated_ = false;
+  std::vector<Exact> row_, saved_, weight_gradient_;  // While computing, `slack` is a magnitude.
+  std::vector<double> inverse_rms_;
+  std::vector<std::array<double, 4>> matrices_;
+};
+
+/// Computes a problem whose memory is all on the host.
+void run_on_host(const Problem& problem);
+
+}  // namespace ropejit

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+
+#include "generator/spec.hpp"
+#include "ropejit/call.hpp"
+
+// A validated call in one normal form, which the planner and the host reference both read.
+// Strides are in bytes, and a dimension of size 1 has stride 0.
+
+namespace ropejit {
+
+/// Tokens of a batch, tokens of a whole sequence and rows of a cache are counted in 31 bits.
+inline constexpr std::int64_t kMaxTokens = std::numeric_limits<std::int32_t>::max();
+
+struct View {
+  char* data = nullptr;
+  DType dtype = DType::fp32;
+  std::int64_t batch = 0, tokens = 0, heads = 0;
+  std::int64_t batch_stride = 0, token_stride = 0, head_stride = 0, channel_stride = 0;
+  /// Where not 0, head h is member h % group_size of group h / group_size.
+  std::int64_t group_size = 0, group_stride = 0;
+
+  [[nodiscard]] char* head(std::int64_t sample, std::int64_t token, std::int64_t h) const {
+    char* row = data + sample * batch_stride + token * token_stride;
+    if (group_size == 0) return row + h * head_stride;
+    return row + h / group_size * group_stride + h % group_size * head_stride;
+  }
+};
+
+/// One operand. In a backward, `input` and `output` are gradients.
+struct Task {
+  View input, output;
+  const char* weight = nullptr;
+  DType weight_dtype = DType::fp32;
+  bool rotate = true, in_place = false, to_slots = false;
+  double scale = 1.0;
+  const char* scale_tensor = nullptr;
+  View saved;  ///< The forward's input, in the backward of a norm.
+  char* weight_gradient = nullptr;
+  bool has_weight_gradient = false;
+};
+
+struct TablePlane {
+  const char* data = nullptr;
+  std::int64_t batch_stride = 0, row_stride = 0, head_stride = 0, column_stride = 0;
+};
+
+/// Complex and packed tables appear here as `cos_sin`.
+struct Table {
+  TableKind kind = TableKind::cos_sin;
+  DType dtype = DType::fp32;
+  const char* name = "";
+  TablePlane first, second;
+  std::int64_t batch = 1, rows = 0, heads = 1;
+  std::int64_t matrix_row_stride = 0, matrix_column_stride = 0;
+  bool per_channel = false;
+  double scale = 1.0;
+};
+
+/// Indices by (axis, sample, item). Null where not given.
+struct IndexView {
+  const char* data = nullptr;
+  DType dtype = DType::int64;
+  std::int64_t axis_stride = 0, sample_stride = 0, item_stride = 0;
+  std::int64_t axes = 1, samples = 1, items = 1;
+
+  [[nodiscard]] const char* at(std::int64_t axis, std::int64_t sample, std::int64_t item) const {
+    return data + axis * axis_stride + sample * sample_stride + item * item_stride;
+  }
+};
+
+struct Placement {
+  PositionKind kind = PositionKind::linear;
+  std::array<std::int64_t, kMaxAxes> origin{};  ///< origin[0] is also the scalar offset.
+  std::array<std::int64_t, kMaxAxes> sizes{};   ///< The grid, unless `indices` holds it.
+  IndexView indices;                            ///< cu_seqlens, grid sizes or ids.
+  bool indices_on_host = false;
+  IndexView offsets;  ///< Added to the first coordinate, by sample or packed sequence.
+  Shard shard;
+  TokenRange range;
+};
+
+struct Problem {
+  int device = 0;
+  std::int64_t batch = 0, tokens = 0;
+  SmallList<Task, kMaxTensors> tasks;
+  /// Channels, axes, pairing, conjugate and norm are final. The planner fills in the rest.
+  Operation operation;
+  Table table;
+  Placement placement;
+  IndexView slots;
+  Norm norm;
+  char* workspace = nullptr;
+};
+
+}  // namespace ropejit

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "base/dtype.hpp"
+#include "ropejit/call.hpp"
+
+namespace ropejit {
+
+/// How a message refers to an argument: "cos", or "tensors[1].output". No string until needed.
+struct Name {
+  const char* field;
+  const char* list;
+  std::size_t index;
+};
+
+constexpr Name named(const char* field) { return {field, nullptr, 0}; }
+
+/// One checked tensor of a call. Strides are in bytes, and 0 where the size is 1.
+struct Array {
+  static constexpr std::size_t kMaxRank = Extents::capacity();
+
+  Name name;
+  char* data;
+  DType dtype;
+  int rank;
+  std::array<std::int64_t, kMaxRank> size, stride;
+  std::int64_t elements;
+  std::int64_t lowest, highest;  ///< Its bytes lie in [data + lowest, data + highest).
+  bool written;
+  const Array* twin;  ///< The input of which this output is the very view.
+
+  [[nodiscard]] bool dense() const;
+  [[nodiscard]] bool same_view(const Array& other) const;
+  [[nodiscard]] std::string shape() const;
+};
+
+/// Takes in the tensors of one call, with the checks that all of them need, and remembers them
+/// for the test of their memory.
+class Arguments {
+ public:
+  explicit Arguments(int device) : device_(device) {}
+
+  const Array& read(const Tensor& tensor, Name name, DTypeSet allowed);
+  const Array& read_from_host(const Tensor& tensor, Name name, DTypeSet allowed);
+  /// `input`, if any, is the array taken in last, of which the output may be the very view.
+  const Array& write(const Tensor& tensor, Name name, DTypeSet allowed,
+                     const Array* input = nullptr);
+
+  /// Refuses null and misaligned pointers, and outputs that may overlap anything.
+  void check_memory() const;
+
+ private:
+  Array& add(const Tensor& tensor, Name name, DTypeSet allowed, int device);
+
+  int device_;
+  std::size_t count_ = 0;
+  std::array<Array, 5 * kMaxTensors + 8> arrays_;  // Not cleared: that would cost every call.
+};
+
+}  // namespace ropejit
+
+template <>
+struct fmt::formatter<ropejit::Name> {
+  static constexpr auto parse(format_parse_context& context) { return context.begin(); }
+  static auto format(const ropejit::Name& name, format_context& context) {
+    if (name.list == nullptr) return fmt::format_to(context.out(), "{}", name.field);
+    return fmt::format_to(context.out(), "{}[{}].{}", name.list, name.index, name.field);
+  }
+};

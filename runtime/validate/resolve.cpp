@@ -1,0 +1,83 @@
+#include "runtime/validate/resolve.hpp"
+
+#include "base/fail.hpp"
+#include "ropejit/runtime.hpp"
+#include "runtime/validate/steps.hpp"
+#include "runtime/workspace.hpp"
+
+namespace ropejit {
+namespace {
+
+int device_of(const Call& call) {
+  if (call.tensors.empty()) refuse("tensors is empty; pass at least one");
+  const int device = call.tensors[0].input.device;
+  if (device < kHost) refuse("tensors[0].input has the device {}; use an ordinal or kHost", device);
+  return device;
+}
+
+void resolve_rotation(const Call& call, Arguments& arguments, Problem& problem) {
+  problem.operation.pairing = call.pairing;
+  problem.operation.conjugate = call.conjugate;
+  resolve_coefficients(call, arguments, problem);
+  resolve_positions(call, arguments, problem);
+}
+
+void resolve_workspace(const Tensor& workspace, Arguments& arguments, Problem& problem) {
+  const std::int64_t needed = workspace_floats(problem);
+  if (needed == 0 || problem.device == kHost) return;
+  const Array& array = arguments.write(workspace, named("workspace"), {DType::fp32});
+  if (array.elements < needed || !array.dense() ||
+      reinterpret_cast<std::uintptr_t>(array.data) % 16 != 0) {
+    refuse("workspace has shape {}, but must be dense, aligned to 16 bytes and hold {} elements",
+           array.shape(), needed);
+  }
+  problem.workspace = array.data;
+}
+
+}  // namespace
+
+Problem resolve(const Call& call) {
+  Problem problem;
+  problem.device = device_of(call);
+  Arguments arguments(problem.device);
+  resolve_operands(call, arguments, problem);
+  resolve_rotation(call, arguments, problem);
+  arguments.check_memory();
+  check_visible_positions(problem);
+  return problem;
+}
+
+Problem resolve_backward(const Call& forward, const Gradients& gradients, const Tensor& workspace) {
+  Problem problem;
+  problem.device = device_of(forward);
+  Arguments arguments(problem.device);
+  resolve_gradients(forward, gradients, arguments, problem);
+  resolve_rotation(forward, arguments, problem);
+  problem.operation.conjugate = !forward.conjugate;
+  resolve_workspace(workspace, arguments, problem);
+  arguments.check_memory();
+  check_visible_positions(problem);
+  return problem;
+}
+
+void validate_shapes(const Call& call) {
+  Problem problem;
+  Arguments arguments(device_of(call));
+  resolve_operands(call, arguments, problem);
+  resolve_rotation(call, arguments, problem);
+}
+
+std::size_t workspace_size(const Call& forward) {
+  // Each input stands in for its own gradients, which have its shape.
+  Gradients gradients;
+  for (const Operand& operand : forward.tensors) {
+    const bool weighted = forward.norm.scope != NormScope::none && operand.rotate;
+    gradients.push_back({operand.input, operand.input, weighted ? operand.norm_weight : Tensor{}});
+  }
+  Problem problem;
+  Arguments arguments(device_of(forward));
+  resolve_gradients(forward, gradients, arguments, problem);
+  return static_cast<std::size_t>(workspace_floats(problem));
+}
+
+}  // namespace ropejit
