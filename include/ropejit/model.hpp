@@ -1,0 +1,132 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ropejit/call.hpp"
+#include "ropejit/error.hpp"
+
+// What RoPE a model uses, from its config.json. All of this is host arithmetic: it needs no GPU.
+
+namespace ropejit {
+
+/// A config that is larger, or nests deeper, is refused.
+inline constexpr std::size_t kMaxConfigBytes = std::size_t{16} << 20;
+inline constexpr int kMaxConfigDepth = 64;
+
+/// How frequencies are stretched for long contexts. Names and formulas are those of transformers.
+struct Scaling {
+  enum class Kind : std::uint8_t { none, linear, dynamic, yarn, llama3, longrope, proportional };
+
+  Kind kind = Kind::none;
+  double factor = 1.0;
+  /// The trained length, for dynamic, yarn, llama3 and longrope.
+  std::int64_t original_length = 0;
+  /// Multiplies cos and sin; under longrope, `long_scale` does past `original_length`.
+  double scale = 1.0;
+  double long_scale = 1.0;
+  double beta_fast = 32.0;             ///< yarn
+  double beta_slow = 1.0;              ///< yarn
+  bool truncate = true;                ///< yarn
+  double low_freq_factor = 1.0;        ///< llama3
+  double high_freq_factor = 4.0;       ///< llama3
+  std::vector<double> short_factor{};  ///< longrope: one divisor per pair
+  std::vector<double> long_factor{};   ///< longrope
+  double turning_fraction = 1.0;       ///< proportional: the other pairs have frequency 0
+};
+
+/// Which frequency a pair gets, when it is pair j of P in all and pair i of the n of axis a.
+enum class Ladder : std::uint8_t {
+  shared,    ///< theta^(-j / P): language models, with one axis or several.
+  per_axis,  ///< theta^(-i / n): each axis restarts, as in video models and vision towers.
+  dealt,     ///< theta^(-(i * axes + a) / P): one ladder dealt to the axes in turn, as in Pixtral.
+};
+
+/// One RoPE of a model. The fields that `Call` also has mean the same here.
+struct RopeDescription {
+  /// The tower, then the layer type where they differ: "text.full_attention", "vision".
+  std::string name{};
+  std::string model_type{};
+  std::int64_t head_dim = 0;
+  std::int64_t rotary_dim = 0;
+  std::int64_t rotary_offset = 0;
+  Pairing pairing = Pairing::half_split;
+  PerAxis split{};  ///< Never empty.
+  AxisOrder axis_order = AxisOrder::sections;
+  Ladder ladder = Ladder::shared;
+  double theta = 10000.0;
+  Scaling scaling{};
+  /// Whether the model's tokens fill a `Grid`. Otherwise they come with `Ids`.
+  bool grid = false;
+  /// Heads of q and of k; 0 where unknown.
+  std::int64_t heads = 0;
+  std::int64_t kv_heads = 0;
+  std::optional<DType> dtype{};  ///< Where the config names one.
+  Norm norm{};                   ///< The RMSNorm of q and k right before the rotation, if any.
+};
+
+/// A RoPE that the model has and rope-jit cannot describe.
+struct UnsupportedRope {
+  std::string name;
+  std::string reason;
+};
+
+struct ModelDescription {
+  std::vector<RopeDescription> ropes{};  ///< Never empty; the main tower comes first.
+  std::vector<UnsupportedRope> unsupported{};
+};
+
+/// What a config lacks or has wrong. Whatever is set here wins, in the main tower. Messages name
+/// each field as a command-line option and as a Python keyword.
+struct RopeOptions {
+  /// Read the config as one of this known type.
+  std::string model_type{};
+  /// With this, the usual fields of an unknown model type are read, and none has a default.
+  std::optional<Pairing> pairing{};
+  std::optional<std::int64_t> head_dim{};
+  std::optional<std::int64_t> rotary_dim{};
+  std::optional<std::int64_t> rotary_offset{};
+  std::optional<double> theta{};
+  /// "none", or a JSON object as configs hold it: {"rope_type": "linear", "factor": 4}.
+  std::string scaling{};
+  /// In pairs or in channels. Where the config has no axes, `ladder` then defaults to per_axis.
+  PerAxis split{};
+  std::optional<AxisOrder> axis_order{};
+  std::optional<Ladder> ladder{};
+};
+
+/// Reads a transformers, diffusers or Wan config: the file, its folder, or a pipeline's folder.
+/// Throws `Error`: `unsupported` for an unknown model type or scaling, `io_failed` for a file that
+/// cannot be read, else `invalid_argument`.
+[[nodiscard]] ROPEJIT_API ModelDescription read_model(const std::filesystem::path& path,
+                                                      const RopeOptions& options = {});
+
+/// The same, from the bytes of a config.
+[[nodiscard]] ROPEJIT_API ModelDescription parse_model(std::string_view config,
+                                                       const RopeOptions& options = {});
+
+/// A RoPE with no config. Only `head_dim` is needed: all of it rotates, half-split, at theta 10000.
+[[nodiscard]] ROPEJIT_API RopeDescription describe_rope(const RopeOptions& options);
+
+/// The `model_type` and `_class_name` values that are understood, sorted.
+[[nodiscard]] ROPEJIT_API std::vector<std::string> known_model_types();
+
+/// The JSON text {"ropes": [...], "unsupported": [...]}.
+[[nodiscard]] ROPEJIT_API std::string json_text(const ModelDescription& model);
+
+/// The arguments of `frequencies(...)`, still on the host.
+struct PairFrequencies {
+  std::vector<double> radians_per_position;
+  double scale = 1.0;
+};
+
+/// `length` is the greatest position plus one. Only dynamic and longrope scaling look at it.
+[[nodiscard]] ROPEJIT_API PairFrequencies pair_frequencies(const RopeDescription& rope,
+                                                           std::int64_t length = 0);
+
+}  // namespace ropejit

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "models/config_text.hpp"
+
+namespace ropejit::models {
+
+/// A value of a config, or its absence; `null` is absent. Reading it as the wrong type throws an
+/// `Error` that names it.
+class Field {
+ public:
+  Field() = default;
+  /// `value` must outlive this. `name` is its path in the config, empty for the config itself.
+  Field(const Json& value, std::string name);
+
+  explicit operator bool() const { return value_ != nullptr; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+  /// This field, or `other` where this is absent.
+  [[nodiscard]] Field otherwise(const Field& other) const { return *this ? *this : other; }
+
+  /// A member of this object. All members of an absent object are absent.
+  [[nodiscard]] Field operator[](const std::string& key) const;
+  /// Whether this object has the member, even as `null`.
+  [[nodiscard]] bool mentions(const std::string& key) const;
+  [[nodiscard]] std::vector<std::string> keys() const;
+  [[nodiscard]] bool is_object() const { return value_ != nullptr && value_->is_object(); }
+  [[nodiscard]] const Json& object() const;
+  /// The elements of this list, of which there may be a few thousand at most.
+  [[nodiscard]] std::vector<Field> elements() const;
+
+  [[nodiscard]] double number() const;
+  [[nodiscard]] double number_or(double fallback) const { return *this ? number() : fallback; }
+  /// A whole number from `least` to 2^40, however it is written: 4096, 4096.0, 4.096e3.
+  [[nodiscard]] std::int64_t integer(std::int64_t least = 1) const;
+  [[nodiscard]] bool flag_or(bool fallback) const;
+  [[nodiscard]] std::string text_or(const std::string& fallback) const;
+
+ private:
+  [[noreturn]] void must_be(const std::string& expected) const;
+
+  const Json* value_ = nullptr;
+  std::string name_;
+};
+
+/// One tower's part of a config, as the class of its family reads it.
+class Fields {
+ public:
+  using Names = std::initializer_list<const char*>;
+
+  /// `layer` holds what the config sets for this layer type alone.
+  Fields(Field config, const Json& row, Field layer = {});
+
+  /// The first of `names` that the row lists and that the config or the row has a value for.
+  [[nodiscard]] Field find(Names names) const { return first(names, true); }
+  [[nodiscard]] Field operator[](const char* name) const { return find({name}); }
+  /// The same for a field whose `null` asks to derive it from others, not for the default.
+  [[nodiscard]] Field find_derivable(Names names) const { return first(names, false); }
+
+  [[nodiscard]] bool reads(const char* name) const { return row_.mentions(name); }
+  [[nodiscard]] const Field& config() const { return config_; }
+
+ private:
+  [[nodiscard]] Field first(Names names, bool null_takes_default) const;
+  [[nodiscard]] bool counts(const char* name) const;
+
+  Field config_;
+  Field row_;
+  Field layer_;
+};
+
+}  // namespace ropejit::models

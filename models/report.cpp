@@ -1,0 +1,100 @@
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "models/rope.hpp"
+#include "models/scaling.hpp"
+#include "ropejit/model.hpp"
+
+namespace ropejit::models {
+namespace {
+
+using Report = nlohmann::ordered_json;
+
+std::string scaling_name(const Scaling& scaling) {
+  return std::string(kScalingNames.at(static_cast<std::size_t>(scaling.kind)));
+}
+
+// Complete and in the words of a config, so that `RopeOptions::scaling` takes it back.
+Report scaling_report(const Scaling& scaling) {
+  using Kind = Scaling::Kind;
+  Report report = {{"rope_type", scaling_name(scaling)}};
+  if (scaling.kind != Kind::none && scaling.kind != Kind::longrope) {
+    report["factor"] = scaling.factor;
+  }
+  if (scaling.original_length > 0) {
+    report["original_max_position_embeddings"] = scaling.original_length;
+  }
+  if (scaling.kind == Kind::yarn) {
+    report["beta_fast"] = scaling.beta_fast;
+    report["beta_slow"] = scaling.beta_slow;
+    report["truncate"] = scaling.truncate;
+    report["attention_factor"] = scaling.scale;
+  } else if (scaling.kind == Kind::llama3) {
+    report["low_freq_factor"] = scaling.low_freq_factor;
+    report["high_freq_factor"] = scaling.high_freq_factor;
+  } else if (scaling.kind == Kind::longrope) {
+    report["short_factor"] = scaling.short_factor;
+    report["long_factor"] = scaling.long_factor;
+    report["short_mscale"] = scaling.scale;
+    report["long_mscale"] = scaling.long_scale;
+  } else if (scaling.kind == Kind::proportional) {
+    report["partial_rotary_factor"] = scaling.turning_fraction;
+  }
+  return report;
+}
+
+Report norm_report(const Norm& norm) {
+  if (norm.scope == NormScope::none) return nullptr;
+  return {{"scope", kNormNames.at(static_cast<std::size_t>(norm.scope))},
+          {"epsilon", norm.epsilon},
+          {"weight_offset", norm.weight_offset}};
+}
+
+Report dtype_report(std::optional<DType> dtype) {
+  if (dtype == DType::fp16) return "fp16";
+  if (dtype == DType::bf16) return "bf16";
+  if (dtype == DType::fp32) return "fp32";
+  return nullptr;
+}
+
+Report count_report(std::int64_t count) { return count > 0 ? Report(count) : Report(); }
+
+Report rope_report(const RopeDescription& rope) {
+  return {{"name", rope.name},
+          {"model_type", rope.model_type},
+          {"head_dim", rope.head_dim},
+          {"rotary_dim", rope.rotary_dim},
+          {"rotary_offset", rope.rotary_offset},
+          {"interleaved", rope.pairing == Pairing::interleaved},
+          {"split", std::vector<std::int64_t>(rope.split.begin(), rope.split.end())},
+          {"axis_order", rope.axis_order == AxisOrder::sections ? "sections" : "round_robin"},
+          {"ladder", kLadderNames.at(static_cast<std::size_t>(rope.ladder))},
+          {"theta", rope.theta},
+          {"scaling", scaling_name(rope.scaling)},
+          {"scaling_parameters", scaling_report(rope.scaling)},
+          {"scale", rope.scaling.scale},
+          {"positions", rope.grid ? "grid" : "ids"},
+          {"heads", count_report(rope.heads)},
+          {"kv_heads", count_report(rope.kv_heads)},
+          {"dtype", dtype_report(rope.dtype)},
+          {"norm", norm_report(rope.norm)}};
+}
+
+}  // namespace
+}  // namespace ropejit::models
+
+std::string ropejit::json_text(const ModelDescription& model) {
+  using models::Report;
+  Report report = {{"ropes", Report::array()}, {"unsupported", Report::array()}};
+  for (const RopeDescription& rope : model.ropes) {
+    report["ropes"].push_back(models::rope_report(rope));
+  }
+  for (const UnsupportedRope& rope : model.unsupported) {
+    report["unsupported"].push_back({{"name", rope.name}, {"reason", rope.reason}});
+  }
+  return report.dump(2, ' ', false, Report::error_handler_t::replace);
+}

@@ -1,0 +1,197 @@
+#include "models/rope.hpp"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <vector>
+
+#include "models/refuse.hpp"
+#include "models/scaling.hpp"
+#include "models/validate.hpp"
+
+// Each list of names below holds the spellings of one quantity, the most specific first. The
+// family's row decides which of them count.
+
+namespace ropejit::models {
+namespace {
+
+[[noreturn]] void refuse_missing(const char* field) {
+  refuse("{} is not given; pass {}", field, option(field));
+}
+
+template <class Enum, std::size_t Count>
+Enum named(const std::array<std::string_view, Count>& names, const Field& trait) {
+  if (!trait) return Enum{};
+  return static_cast<Enum>(std::find(names.begin(), names.end(), trait.text_or("")) -
+                           names.begin());
+}
+
+void read_heads(RopeDescription& rope, const Fields& fields) {
+  const Field heads = fields.find({"index_n_heads", "num_attention_heads", "num_heads", "n_head"});
+  const Field kv_heads = fields.find_derivable(
+      {"@kv_heads", "num_global_key_value_heads", "num_key_value_heads", "num_kv_heads"});
+  rope.heads = heads ? heads.integer() : 0;
+  rope.kv_heads = kv_heads ? kv_heads.integer() : rope.heads;
+}
+
+std::int64_t read_head_dim(const Fields& fields, std::int64_t heads) {
+  if (const Field indexer = fields["index_head_dim"]) return indexer.integer();
+  if (const Field unrotated = fields["qk_nope_head_dim"]) {
+    const Field rotated = fields["qk_rope_head_dim"].otherwise(fields.config()["qk_rope_head_dim"]);
+    return unrotated.integer(0) + rotated.integer();
+  }
+  if (const Field given =
+          fields.find_derivable({"global_head_dim", "head_dim", "attention_head_dim"})) {
+    return given.integer();
+  }
+  const Field width = fields.find({"hidden_size", "embed_dim", "n_embd", "dim"});
+  if (!width || heads == 0) refuse_missing("head_dim");
+  return width.integer() / heads;
+}
+
+std::int64_t read_rotary_dim(const RopeDescription& rope, const Fields& fields,
+                             const Field& parameters) {
+  if (const Field channels = fields.find({"qk_rope_head_dim", "rotary_dim"})) {
+    return channels.integer();
+  }
+  const bool partial = fields.reads("partial_rotary_factor") || fields.reads("rotary_pct");
+  if (!partial || rope.scaling.kind == Scaling::Kind::proportional) return rope.head_dim;
+  const Field field = parameters["partial_rotary_factor"].otherwise(
+      fields.find({"rotary_pct", "partial_rotary_factor"}));
+  const double fraction = field.number_or(1);
+  if (fraction <= 0 || fraction > 1) {
+    refuse("{} is {}, but must be above 0 and at most 1; or pass {}", field.name(), fraction,
+           option("rotary_dim"));
+  }
+  return static_cast<std::int64_t>(static_cast<double>(rope.head_dim) * fraction);
+}
+
+void read_window(RopeDescription& rope, const Fields& fields, const Field& parameters,
+                 const RopeOptions& options) {
+  rope.head_dim = options.head_dim ? *options.head_dim : read_head_dim(fields, rope.heads);
+  validate_head_dim(rope.head_dim);
+  rope.rotary_dim =
+      options.rotary_dim ? *options.rotary_dim : read_rotary_dim(rope, fields, parameters);
+  validate_window(rope);
+  const bool last = fields["@last"].flag_or(static_cast<bool>(fields["qk_nope_head_dim"]));
+  rope.rotary_offset = options.rotary_offset.value_or(last ? rope.head_dim - rope.rotary_dim : 0);
+}
+
+PerAxis read_axis_list(const Field& list) {
+  const std::vector<Field> elements = list.elements();
+  if (elements.empty() || elements.size() > kMaxAxes) {
+    refuse("{} has {} axes, but must have 1 to {}", list.name(), elements.size(), kMaxAxes);
+  }
+  PerAxis sizes;
+  for (const Field& size : elements) sizes.push_back(size.integer(0));
+  return sizes;
+}
+
+// `sizes` in pairs, if they count the channels of `rotary_dim`; otherwise as they are.
+PerAxis in_pairs(PerAxis sizes, std::int64_t rotary_dim) {
+  const bool even = std::all_of(sizes.begin(), sizes.end(), [](std::int64_t size) {
+    return size >= 0 && size <= kMaxHeadDim && size % 2 == 0;
+  });
+  if (even && std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}) == rotary_dim) {
+    for (std::int64_t& size : sizes) size /= 2;
+  }
+  return sizes;
+}
+
+// A round robin's sections are only bounds, and the first axis takes whatever is left.
+PerAxis pairs_dealt(PerAxis sections, std::int64_t pairs) {
+  const auto axes = static_cast<std::int64_t>(sections.size());
+  sections[0] = pairs;
+  for (std::size_t axis = 1; axis < sections.size(); ++axis) {
+    const std::int64_t turns = (pairs + axes - 1 - static_cast<std::int64_t>(axis)) / axes;
+    sections[axis] = std::min(sections[axis], turns);
+    sections[0] -= sections[axis];
+  }
+  return sections;
+}
+
+PerAxis split_by_rule(const Field& rule, std::int64_t rotary_dim) {
+  const std::vector<Field> terms = rule.elements();
+  const std::int64_t later_axes = terms[0].integer() - 1;
+  const std::int64_t channels = rotary_dim / terms[1].integer() * terms[2].integer();
+  PerAxis split = {rotary_dim - later_axes * channels};
+  for (std::int64_t axis = 0; axis < later_axes; ++axis) split.push_back(channels);
+  return in_pairs(split, rotary_dim);
+}
+
+void read_axes(RopeDescription& rope, const Fields& fields, const Field& parameters,
+               const RopeOptions& options) {
+  const auto parameter = [&](const char* name) {
+    return fields.reads(name) ? parameters[name].otherwise(fields[name]) : Field();
+  };
+  const Field sections = parameter("mrope_section");
+  const Field channels = fields.find({"axes_dims_rope", "axes_dim_rope", "rope_axes_dim"});
+  const bool round_robin =
+      parameter("mrope_interleaved").otherwise(fields["@round_robin"]).flag_or(false);
+  rope.axis_order =
+      options.axis_order.value_or(round_robin ? AxisOrder::round_robin : AxisOrder::sections);
+
+  const std::int64_t pairs = rope.rotary_dim / 2;
+  if (!options.split.empty()) {
+    rope.split = in_pairs(options.split, rope.rotary_dim);
+  } else if (sections) {
+    rope.split = read_axis_list(sections);
+    if (rope.axis_order == AxisOrder::round_robin) rope.split = pairs_dealt(rope.split, pairs);
+  } else if (channels) {
+    rope.split = in_pairs(read_axis_list(channels), rope.rotary_dim);
+    if (rope.split == read_axis_list(channels)) {
+      refuse("{} must be even numbers that add up to the {} rotated channels; or pass {}",
+             channels.name(), rope.rotary_dim, option("split"));
+    }
+  } else if (const Field rule = fields["@axes"]) {
+    rope.split = split_by_rule(rule, rope.rotary_dim);
+  } else {
+    rope.split = {pairs};
+  }
+
+  const bool restarts = rope.split.size() > 1 && !sections;
+  const Ladder usual = restarts ? Ladder::per_axis : Ladder::shared;
+  const Field ladder = fields["@ladder"];
+  rope.ladder = options.ladder.value_or(ladder ? named<Ladder>(kLadderNames, ladder) : usual);
+}
+
+double read_theta(const Fields& fields, const Field& parameters) {
+  const Field theta = parameters["rope_theta"].otherwise(fields.find(
+      {"@theta", "rope_local_base_freq", "compress_rope_theta", "rotary_emb_base", "rope_theta"}));
+  if (!theta) refuse_missing("theta");
+  return theta.number();
+}
+
+Norm read_norm(const Fields& fields) {
+  const auto scope = named<NormScope>(kNormNames, fields["@norm"]);
+  if (scope == NormScope::none) return {};
+  const Field epsilon = fields.find({"@epsilon", "eps", "rms_norm_eps"});
+  if (epsilon.number() < 0) {
+    refuse("{} is {}, but must not be negative", epsilon.name(), epsilon.number());
+  }
+  return {.scope = scope,
+          .epsilon = epsilon.number(),
+          .weight_offset = fields["@norm_offset"].number_or(0)};
+}
+
+}  // namespace
+
+RopeDescription read_rope(const Fields& fields, const Field& parameters,
+                          const RopeOptions& options) {
+  RopeDescription rope;
+  rope.scaling = options.scaling.empty() ? read_scaling(parameters, fields)
+                                         : parse_scaling(options.scaling, fields);
+  read_heads(rope, fields);
+  read_window(rope, fields, parameters, options);
+  read_axes(rope, fields, parameters, options);
+  rope.theta = options.theta ? *options.theta : read_theta(fields, parameters);
+  const bool interleaved = fields.find({"rope_interleave", "@interleaved"}).flag_or(false);
+  rope.pairing = options.pairing.value_or(interleaved ? Pairing::interleaved : Pairing::half_split);
+  rope.grid = fields["@grid"].flag_or(false);
+  rope.norm = read_norm(fields);
+  validate(rope);
+  return rope;
+}
+
+}  // namespace ropejit::models

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "models/fields.hpp"
+#include "ropejit/model.hpp"
+
+namespace ropejit::models {
+
+/// In the order of `Ladder` and of `NormScope`.
+inline constexpr std::array<std::string_view, 3> kLadderNames = {"shared", "per_axis", "dealt"};
+inline constexpr std::array<std::string_view, 3> kNormNames = {"none", "per_head", "across_heads"};
+
+/// One valid RoPE, all but its names and dtype. `parameters` are the config's rope_scaling or
+/// rope_parameters for this layer type.
+RopeDescription read_rope(const Fields& fields, const Field& parameters,
+                          const RopeOptions& options);
+
+}  // namespace ropejit::models

@@ -1,0 +1,169 @@
+#include "models/scaling.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include <fmt/ranges.h>
+
+#include "models/refuse.hpp"
+
+namespace ropejit::models {
+namespace {
+
+constexpr const char* kOriginalLength = "original_max_position_embeddings";
+constexpr const char* kLongestLength = "max_position_embeddings";
+
+struct Lengths {
+  Field trained;  // Before the context was extended.
+  Field longest;  // After. Dynamic scaling extends nothing ahead of time, so it starts here.
+};
+
+Scaling::Kind scaling_kind(const Field& parameters, const Field& aliases) {
+  const Field type = parameters["rope_type"].otherwise(parameters["type"]);
+  if (!type && parameters["factor"]) {
+    refuse("{} has a factor but no rope_type; add one, or pass {}", parameters.name(),
+           option("scaling"));
+  }
+  const std::string given = type.text_or("default");
+  const std::string name = aliases[given].text_or(given);
+  if (name == "default") return Scaling::Kind::none;
+  const auto* known = std::find(kScalingNames.begin(), kScalingNames.end(), name);
+  if (known == kScalingNames.end()) {
+    throw Error(ErrorCode::unsupported,
+                fmt::format("{} is {}, an unknown scaling; pass one of {} with {}", type.name(),
+                            shown(given), fmt::join(kScalingNames, ", "), option("scaling")));
+  }
+  return static_cast<Scaling::Kind>(known - kScalingNames.begin());
+}
+
+Field required(const Field& field) {
+  if (!field) {
+    refuse("{} is missing; add it, or pass the whole scaling with {}", field.name(),
+           option("scaling"));
+  }
+  return field;
+}
+
+double context_factor(const Field& parameters, const Lengths& lengths) {
+  if (!parameters["factor"] && lengths.longest) {
+    return static_cast<double>(lengths.longest.integer()) /
+           static_cast<double>(lengths.trained.integer());
+  }
+  return required(parameters["factor"]).number();
+}
+
+// transformers takes a 0 in these fields to mean "not given".
+double nonzero_or(const Field& field, double fallback) {
+  const double value = field.number_or(0);
+  return value != 0 ? value : fallback;
+}
+
+double yarn_scale(const Field& parameters, double factor) {
+  const auto gain = [&](double weight) {
+    return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
+  };
+  const double mscale = parameters["mscale"].number_or(0);
+  const double all_dim = parameters["mscale_all_dim"].number_or(0);
+  return mscale != 0 && all_dim != 0 ? gain(mscale) / gain(all_dim) : gain(1);
+}
+
+void read_yarn(Scaling& scaling, const Field& parameters, const Fields& fields) {
+  scaling.beta_fast = nonzero_or(parameters["beta_fast"], scaling.beta_fast);
+  scaling.beta_slow = nonzero_or(parameters["beta_slow"], scaling.beta_slow);
+  scaling.truncate = parameters["truncate"].flag_or(true);
+  scaling.scale = parameters["attention_factor"]
+                      .otherwise(fields["@yarn_scale"])
+                      .number_or(yarn_scale(parameters, scaling.factor));
+}
+
+std::vector<double> pair_factors(const Field& list) {
+  std::vector<double> factors;
+  for (const Field& factor : required(list).elements()) factors.push_back(factor.number());
+  return factors;
+}
+
+void read_longrope(Scaling& scaling, const Field& parameters, const Lengths& lengths) {
+  scaling.short_factor = pair_factors(parameters["short_factor"]);
+  scaling.long_factor = pair_factors(parameters["long_factor"]);
+  const auto scale = [&](const char* name) {
+    if (const Field given = parameters[name].otherwise(parameters["attention_factor"])) {
+      return given.number();
+    }
+    const double factor = context_factor(parameters, lengths);
+    const auto trained = static_cast<double>(scaling.original_length);
+    return factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(trained));
+  };
+  scaling.scale = scale("short_mscale");
+  scaling.long_scale = scale("long_mscale");
+}
+
+Scaling read_kind(Scaling::Kind kind, const Field& parameters, const Lengths& lengths,
+                  const Fields& fields) {
+  const auto length = [&](const Field& field) {
+    return required(field.otherwise(parameters[kOriginalLength])).integer();
+  };
+  Scaling scaling{.kind = kind};
+  switch (kind) {
+    case Scaling::Kind::none:
+      break;
+    case Scaling::Kind::linear:
+      scaling.factor = required(parameters["factor"]).number();
+      break;
+    case Scaling::Kind::dynamic:
+      scaling.factor = required(parameters["factor"]).number();
+      scaling.original_length = length(lengths.longest);
+      break;
+    case Scaling::Kind::yarn:
+      scaling.original_length = length(lengths.trained);
+      scaling.factor = context_factor(parameters, lengths);
+      read_yarn(scaling, parameters, fields);
+      break;
+    case Scaling::Kind::llama3:
+      scaling.original_length = length(lengths.trained);
+      scaling.factor = required(parameters["factor"]).number();
+      scaling.low_freq_factor = required(parameters["low_freq_factor"]).number();
+      scaling.high_freq_factor = required(parameters["high_freq_factor"]).number();
+      break;
+    case Scaling::Kind::longrope:
+      scaling.original_length = length(lengths.trained);
+      read_longrope(scaling, parameters, lengths);
+      break;
+    case Scaling::Kind::proportional:
+      scaling.factor = parameters["factor"].number_or(1);
+      scaling.turning_fraction = parameters["partial_rotary_factor"]
+                                     .otherwise(fields["partial_rotary_factor"])
+                                     .otherwise(fields.config()["partial_rotary_factor"])
+                                     .number_or(1);
+      break;
+  }
+  return scaling;
+}
+
+}  // namespace
+
+Scaling read_scaling(const Field& parameters, const Fields& fields) {
+  const Field longest = fields[kLongestLength];
+  // As in transformers, a trained length at the top level wins: Phi-3 keeps it there.
+  const Field trained =
+      fields[kOriginalLength].otherwise(parameters[kOriginalLength]).otherwise(longest);
+  return read_kind(scaling_kind(parameters, fields["@scalings"]), parameters,
+                   {.trained = trained, .longest = longest}, fields);
+}
+
+Scaling parse_scaling(std::string_view text, const Fields& fields) {
+  const bool bare_name = text.find('{') == std::string_view::npos;
+  const Json json =
+      bare_name ? Json{{"rope_type", std::string(text)}} : parse_object(text, "scaling");
+  const Field parameters(json, "scaling");
+  const Scaling::Kind kind = scaling_kind(parameters, {});
+  const Field own = parameters[kOriginalLength];
+  const Field longest = (kind == Scaling::Kind::dynamic ? own : Field())
+                            .otherwise(parameters[kLongestLength])
+                            .otherwise(fields[kLongestLength]);
+  const Field trained = own.otherwise(fields[kOriginalLength]).otherwise(longest);
+  return read_kind(kind, parameters, {.trained = trained, .longest = longest}, fields);
+}
+
+}  // namespace ropejit::models
