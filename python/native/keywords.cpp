@@ -1,0 +1,49 @@
+#include "python/native/keywords.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace ropejit::python {
+namespace {
+
+std::size_t index_of_keyword(nb::handle name) {
+  // Names in Python source are interned, so comparing pointers finds nearly all of them.
+  static const auto interned = [] {
+    std::array<PyObject*, kKeyNames.size()> names{};
+    std::ranges::transform(kKeyNames, names.begin(), [](std::string_view text) {
+      return checked(PyUnicode_InternFromString(text.data())).release().ptr();
+    });
+    return names;
+  }();
+  if (const auto* found = std::ranges::find(interned, name.ptr()); found != interned.end()) {
+    return static_cast<std::size_t>(found - interned.begin());
+  }
+  const std::string_view text = to_text(name, "an option's name");
+  if (const auto* found = std::ranges::find(kKeyNames, text); found != kKeyNames.end()) {
+    return static_cast<std::size_t>(found - kKeyNames.begin());
+  }
+  fail(ErrorCode::invalid_type, "apply() has no option '{}'; it has {}", text,
+       fmt::join(kKeyNames, ", "));
+}
+
+}  // namespace
+
+Keywords::Keywords(const nb::dict& options) {
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t next = 0; PyDict_Next(options.ptr(), &next, &name, &value) != 0;) {
+    const std::size_t index = index_of_keyword(name);
+    if (value != Py_None) values_[index] = value;
+  }
+}
+
+nb::handle Keywords::of_tensor(Key key, std::size_t index, std::size_t count) const {
+  const nb::handle value = (*this)[key];
+  if (!value.is_valid() || !is_sequence(value)) return value;
+  require_sequence(value, keyword(key), count, count);
+  const nb::handle item = item_of(value, index);
+  return item.is_none() ? nb::handle() : item;
+}
+
+}  // namespace ropejit::python

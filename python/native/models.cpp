@@ -1,0 +1,3 @@
+#include "python/native/models.hpp"
+
+void bind_models(nanobind::module_& /*module*/) {}

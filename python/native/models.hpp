@@ -1,0 +1,6 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+/// Adds the reader of model descriptions to the extension.
+void bind_models(nanobind::module_& module);

@@ -1,0 +1,162 @@
+// The extension rope_jit._native; rope_jit/_native.pyi says what each function does.
+
+#include <nanobind/nanobind.h>
+
+#include <exception>
+
+#include "python/native/models.hpp"
+#include "python/native/outputs.hpp"
+#include "python/native/translate.hpp"
+#include "ropejit/ropejit.hpp"
+
+namespace ropejit::python {
+namespace {
+
+// Both are made under the GIL and never destroyed, since exit handlers and daemon threads may still
+// call. No static initialiser guards them: Python code runs meanwhile and can hand over the GIL.
+const PyTorch* the_pytorch = nullptr;
+Runtime* the_runtime = nullptr;
+
+const PyTorch& pytorch() {
+  if (the_pytorch == nullptr) the_pytorch = new PyTorch(nb::module_::import_("rope_jit._hooks"));
+  return *the_pytorch;
+}
+
+/// Made at the first call, so that a program can set ROPE_JIT_* after its imports.
+Runtime& runtime() {
+  if (the_runtime != nullptr) return *the_runtime;
+  Options options = Options::from_environment();
+  if (options.nvrtc.empty()) {
+    const nb::object directories = pytorch().hook("nvrtc_directories")();
+    for (const nb::handle directory : directories) {
+      options.nvrtc.emplace_back(nb::cast<nb::bytes>(directory).c_str());
+    }
+  }
+  if (the_runtime == nullptr) the_runtime = new Runtime(options);
+  return *the_runtime;
+}
+
+/// In place, the unrotated parts of a fused tensor (such as v) need no pass over their memory.
+void drop_idle_parts(Call& call) {
+  decltype(call.tensors) busy;
+  for (const Operand& operand : call.tensors) {
+    if (operand.rotate) busy.push_back(operand);
+  }
+  if (!busy.empty()) call.tensors = busy;
+}
+
+nb::tuple run(const nb::tuple& tensors, const nb::dict& options) {
+  const PyTorch& torch = pytorch();
+  const Keywords keywords(options);
+  nb::tuple outputs = choose_outputs(torch, tensors, keywords);
+  Call call = translate(torch, Access::memory, tensors, outputs, keywords);
+  if (keywords.has(Key::fused) && item_of(outputs, 0).is(item_of(tensors, 0))) {
+    drop_idle_parts(call);
+  }
+  Runtime& engine = runtime();
+  Stream stream = torch.current_stream(call.tensors[0].input.device);
+  {
+    const nb::gil_scoped_release release;
+    engine.apply(call, stream);
+  }
+  if (outputs.is(tensors) || keywords.has(Key::out)) torch.mark_written(outputs);
+  return outputs;
+}
+
+nb::object run_if_plain(const nb::tuple& tensors, const nb::dict& options) {
+  if (!pytorch().is_plain(tensors, options)) return nb::none();
+  try {
+    return run(tensors, options);
+  } catch (const Unreadable&) {
+    return nb::none();
+  }
+}
+
+void run_backward(const nb::tuple& tensors, const nb::dict& options, const nb::tuple& output_grads,
+                  const nb::tuple& input_grads, const nb::tuple& weight_grads) {
+  const PyTorch& torch = pytorch();
+  const Keywords keywords(options);
+  // Gradients are shaped like outputs, so `head_dim` and `fused` divide them in the same way.
+  const Call forward = translate(torch, Access::memory, tensors, output_grads, keywords);
+  const Call written = translate(torch, Access::memory, tensors, input_grads, keywords);
+  require_sequence(weight_grads, "weight_grads", forward.tensors.size(), forward.tensors.size());
+  Gradients gradients;
+  bool any_weight = false;
+  for (std::size_t index = 0; index < forward.tensors.size(); ++index) {
+    Gradient& gradient = gradients.emplace_back();
+    gradient.output = forward.tensors[index].output;
+    gradient.input = written.tensors[index].output;
+    if (const nb::handle weight = item_of(weight_grads, index); !weight.is_none()) {
+      torch.read(weight, "weight_grads", Access::memory, gradient.norm_weight);
+      any_weight = true;
+    }
+  }
+  nb::object scratch;
+  Tensor workspace;
+  if (any_weight) {
+    scratch = torch.hook("new_workspace")(item_of(tensors, 0), workspace_size(forward));
+    torch.read(scratch, "workspace", Access::memory, workspace);
+  }
+  Runtime& engine = runtime();
+  Stream stream = torch.current_stream(forward.tensors[0].input.device);
+  const nb::gil_scoped_release release;
+  engine.backward(forward, gradients, workspace, stream);
+}
+
+nb::tuple read_statistics() {
+  const Statistics counts = the_runtime != nullptr ? the_runtime->statistics() : Statistics{};
+  return nb::make_tuple(counts.launches, counts.host_calls, counts.compiles, counts.cache_hits,
+                        counts.tunings);
+}
+
+PyObject* exception_for(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::invalid_type:
+      return PyExc_TypeError;
+    case ErrorCode::invalid_argument:
+    case ErrorCode::unsupported:
+      return PyExc_ValueError;
+    case ErrorCode::io_failed:
+      return PyExc_OSError;
+    default:
+      return PyExc_RuntimeError;
+  }
+}
+
+void translate_exception(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    // A message may quote a path or a file that is not UTF-8.
+    PyErr_Format(exception_for(error.code()), "%s", error.what());
+  }
+}
+
+void bind_engine(nb::module_& module) {
+  nb::register_exception_translator(translate_exception);
+  module.attr("version") = version();
+  module.def("run", run);
+  module.def("run_if_plain", run_if_plain);
+  module.def("run_backward", run_backward);
+  module.def("is_plain", [](const nb::tuple& tensors, const nb::dict& options) {
+    return pytorch().is_plain(tensors, options);
+  });
+  module.def("choose_outputs", [](const nb::tuple& tensors, const nb::dict& options) {
+    return choose_outputs(pytorch(), tensors, Keywords(options));
+  });
+  module.def(
+      "validate", [](const nb::tuple& tensors, const nb::tuple& outputs, const nb::dict& options) {
+        validate_shapes(translate(pytorch(), Access::shape, tensors, outputs, Keywords(options)));
+      });
+  module.def("statistics", read_statistics);
+}
+
+}  // namespace
+}  // namespace ropejit::python
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  // What the_pytorch holds lives until the process ends, by design.
+  nanobind::set_leak_warnings(false);
+  ropejit::python::bind_engine(module);
+  bind_models(module);
+}

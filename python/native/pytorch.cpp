@@ -1,0 +1,217 @@
+#include "python/native/pytorch.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+
+namespace ropejit::python {
+namespace {
+
+struct DTypeRow {
+  std::string_view name;
+  std::uint8_t code;
+  std::uint8_t bits;
+  DType dtype;
+};
+
+constexpr std::array<DTypeRow, 9> kDTypeRows{{
+    {"torch.bfloat16", kDLBfloat, 16, DType::bf16},
+    {"torch.float32", kDLFloat, 32, DType::fp32},
+    {"torch.float16", kDLFloat, 16, DType::fp16},
+    {"torch.int64", kDLInt, 64, DType::int64},
+    {"torch.int32", kDLInt, 32, DType::int32},
+    {"torch.float64", kDLFloat, 64, DType::fp64},
+    {"torch.complex64", kDLComplex, 64, DType::complex64},
+    {"torch.complex128", kDLComplex, 128, DType::complex128},
+    {"torch.float8_e4m3fn", kDLFloat8_e4m3fn, 8, DType::fp8_e4m3},
+}};
+
+template <class Matches>
+DType find_dtype(nb::handle tensor, std::string_view name, Matches matches) {
+  const auto* row = std::ranges::find_if(kDTypeRows, matches);
+  if (row != kDTypeRows.end()) return row->dtype;
+  fail(ErrorCode::invalid_type,
+       "{} is {}; convert data and tables to a float type, and indices to int32 "
+       "or int64",
+       name, nb::repr(tensor.attr("dtype")).c_str());
+}
+
+void require_rank(std::size_t rank, std::string_view name) {
+  if (rank > Extents::capacity()) {
+    refuse("{} has {} dimensions, but at most {} are possible", name, rank, Extents::capacity());
+  }
+}
+
+nb::object call_with(nb::handle function, nb::handle argument) {
+  return checked(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+}
+
+bool ask(nb::handle question) { return is_true(checked(PyObject_CallNoArgs(question.ptr()))); }
+
+nb::object intern(const char* text) { return checked(PyUnicode_InternFromString(text)); }
+
+const DLPackExchangeAPI* find_exchange(nb::handle capsule) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  const bool usable = api->header.version.major == DLPACK_MAJOR_VERSION &&
+                      api->dltensor_from_py_object_no_sync != nullptr;
+  return usable ? api : nullptr;
+}
+
+}  // namespace
+
+Unreadable::Unreadable(std::string_view name)
+    : Error(ErrorCode::invalid_argument,
+            fmt::format("{} has no strided memory on the CPU or a CUDA device; move it there",
+                        name)) {}
+
+PyTorch::PyTorch(nb::handle hooks) : hooks_(nb::borrow(hooks)) {
+  const nb::object torch = nb::module_::import_("torch");
+  exchange_ = find_exchange(hook("exchange_api")());
+  tensor_type_ = torch.attr("Tensor");
+  parameter_type_ = torch.attr("nn").attr("Parameter");
+  dtype_type_ = torch.attr("dtype");
+  empty_like_ = torch.attr("empty_like");
+  is_grad_enabled_ = torch.attr("is_grad_enabled");
+  increment_version_ = torch.attr("_C").attr("_increment_version");
+  is_conj_ = tensor_type_.attr("is_conj");
+  is_neg_ = tensor_type_.attr("is_neg");
+  is_contiguous_ = tensor_type_.attr("is_contiguous");
+  interceptors_ = hook("INTERCEPTORS");
+  forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
+  requires_grad_name_ = intern("requires_grad");
+  level_name_ = intern("_current_level");
+  dtype_keyword_ = nb::make_tuple(intern("dtype"));
+}
+
+bool PyTorch::is_tensor(nb::handle value) const {
+  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+}
+
+bool PyTorch::is_plain(const nb::tuple& tensors, const nb::dict& options) const {
+  for (std::size_t index = 0; index < length_of(interceptors_); ++index) {
+    if (ask(item_of(interceptors_, index))) return false;
+  }
+  const nb::object level = checked(PyObject_GetAttr(forward_ad_.ptr(), level_name_.ptr()));
+  if (PyLong_AsLong(level.ptr()) >= 0) return false;
+
+  const bool grad_enabled = ask(is_grad_enabled_);
+  const auto is_plain_argument = [&](nb::handle value) {
+    if (!is_sequence(value)) return is_plain_value(value, grad_enabled);
+    for (std::size_t index = 0; index < length_of(value); ++index) {
+      if (!is_plain_value(item_of(value, index), grad_enabled)) return false;
+    }
+    return true;
+  };
+  if (!is_plain_argument(tensors)) return false;
+  PyObject* value = nullptr;
+  for (Py_ssize_t next = 0; PyDict_Next(options.ptr(), &next, nullptr, &value) != 0;) {
+    if (!is_plain_argument(value)) return false;
+  }
+  return true;
+}
+
+bool PyTorch::is_plain_value(nb::handle value, bool grad_enabled) const {
+  PyObject* object = value.ptr();
+  const nb::handle type = value.type();
+  if (!type.is(tensor_type_) && !type.is(parameter_type_)) {
+    return value.is_none() || PyLong_Check(object) || PyUnicode_Check(object) ||
+           PyFloat_CheckExact(object) || type.is(dtype_type_) || !is_array(value);
+  }
+  if (grad_enabled && is_true(checked(PyObject_GetAttr(object, requires_grad_name_.ptr())))) {
+    return false;
+  }
+  // Each question costs more than reading the dtype, and only one of them applies to real tensors.
+  DLTensor view{};
+  if (exchange_ != nullptr && exchange_->dltensor_from_py_object_no_sync(object, &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const bool may_be_complex = exchange_ == nullptr || view.dtype.code == kDLComplex;
+  return !(may_be_complex && is_true(call_with(is_conj_, value))) &&
+         !is_true(call_with(is_neg_, value));
+}
+
+void PyTorch::read(nb::handle value, std::string_view name, Access access, Tensor& tensor) const {
+  if (!is_tensor(value)) refuse_type(name, "a tensor", value);
+  if (exchange_ != nullptr && access == Access::memory) {
+    read_exchanged(value, name, tensor);
+  } else {
+    read_described(value, name, access, tensor);
+  }
+  if (tensor.shape.empty()) {
+    tensor.shape.push_back(1);
+    tensor.strides.push_back(1);
+  }
+  if (access == Access::memory && tensor.data == nullptr &&
+      std::ranges::find(tensor.shape, 0) == tensor.shape.end()) {
+    throw Unreadable(name);
+  }
+}
+
+void PyTorch::read_exchanged(nb::handle value, std::string_view name, Tensor& tensor) const {
+  DLTensor view{};
+  if (exchange_->dltensor_from_py_object_no_sync(value.ptr(), &view) != 0) {
+    PyErr_Clear();
+    throw Unreadable(name);
+  }
+  const DLDeviceType place = view.device.device_type;
+  if (place != kDLCUDA && place != kDLCPU && place != kDLCUDAHost) throw Unreadable(name);
+  require_rank(static_cast<std::size_t>(view.ndim), name);
+
+  tensor.data = view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
+  tensor.device = place == kDLCUDA ? view.device.device_id : kHost;
+  tensor.dtype = find_dtype(value, name, [&](const DTypeRow& row) {
+    return row.code == view.dtype.code && row.bits == view.dtype.bits && view.dtype.lanes == 1;
+  });
+  for (int dim = 0; dim < view.ndim; ++dim) {
+    tensor.shape.push_back(view.shape[dim]);
+    tensor.strides.push_back(view.strides[dim]);
+  }
+}
+
+void PyTorch::read_described(nb::handle value, std::string_view name, Access access,
+                             Tensor& tensor) const {
+  const nb::object fields = hook(access == Access::memory ? "describe" : "describe_shape")(value);
+  if (fields.is_none()) throw Unreadable(name);
+  const std::string_view dtype = to_text(item_of(fields, 1), name);
+  const nb::handle shape = item_of(fields, 2);
+  const nb::handle strides = item_of(fields, 3);
+  require_rank(length_of(shape), name);
+
+  tensor.data = PyLong_AsVoidPtr(item_of(fields, 0).ptr());
+  tensor.device = static_cast<int>(to_integer(item_of(fields, 4), name));
+  tensor.dtype = find_dtype(value, name, [&](const DTypeRow& row) { return row.name == dtype; });
+  for (std::size_t dim = 0; dim < length_of(shape); ++dim) {
+    tensor.shape.push_back(to_integer(item_of(shape, dim), name));
+    tensor.strides.push_back(to_integer(item_of(strides, dim), name));
+  }
+}
+
+Stream PyTorch::current_stream(int device) const {
+  if (device == kHost) return nullptr;
+  void* stream = nullptr;
+  if (exchange_ == nullptr) {
+    stream = PyLong_AsVoidPtr(hook("current_stream")(device).ptr());
+  } else if (exchange_->current_work_stream(kDLCUDA, device, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return static_cast<Stream>(stream);
+}
+
+nb::object PyTorch::empty_like(nb::handle tensor, nb::handle dtype) const {
+  const std::array<PyObject*, 2> arguments{tensor.ptr(), dtype.ptr()};
+  return checked(PyObject_Vectorcall(empty_like_.ptr(), arguments.data(), 1,
+                                     dtype.is_valid() ? dtype_keyword_.ptr() : nullptr));
+}
+
+bool PyTorch::is_contiguous(nb::handle tensor) const {
+  return is_true(call_with(is_contiguous_, tensor));
+}
+
+void PyTorch::mark_written(const nb::tuple& tensors) const {
+  call_with(increment_version_, tensors);
+}
+
+}  // namespace ropejit::python

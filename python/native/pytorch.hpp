@@ -1,0 +1,74 @@
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstdint>
+#include <string_view>
+
+#include "python/native/values.hpp"
+#include "ropejit/runtime.hpp"
+
+namespace ropejit::python {
+
+/// How much of a tensor to read.
+enum class Access : std::uint8_t {
+  memory,
+  shape,  ///< Shape, dtype and device, which meta and fake tensors have too.
+};
+
+/// Thrown for a tensor with no memory that the engine could use, such as a meta or sparse one.
+struct Unreadable : Error {
+  explicit Unreadable(std::string_view name);
+};
+
+/// PyTorch, reached through Python objects and DLPack so that one build serves every version.
+/// Everything here needs the GIL.
+class PyTorch {
+ public:
+  /// `hooks` is the module rope_jit._hooks.
+  explicit PyTorch(nb::handle hooks);
+
+  [[nodiscard]] bool is_tensor(nb::handle value) const;
+
+  /// True when neither autograd, a tracer, a mode nor a subclass needs to see the call, and every
+  /// tensor's memory holds its values.
+  [[nodiscard]] bool is_plain(const nb::tuple& tensors, const nb::dict& options) const;
+
+  /// Fills the default-constructed `tensor`. One of no dimensions gets the shape [1].
+  void read(nb::handle value, std::string_view name, Access access, Tensor& tensor) const;
+
+  [[nodiscard]] Stream current_stream(int device) const;
+
+  /// `dtype` may be null.
+  [[nodiscard]] nb::object empty_like(nb::handle tensor, nb::handle dtype) const;
+  [[nodiscard]] bool is_contiguous(nb::handle tensor) const;
+
+  /// Tells autograd that these tensors have new values.
+  void mark_written(const nb::tuple& tensors) const;
+
+  [[nodiscard]] nb::object hook(const char* name) const { return hooks_.attr(name); }
+
+ private:
+  [[nodiscard]] bool is_plain_value(nb::handle value, bool grad_enabled) const;
+  void read_exchanged(nb::handle value, std::string_view name, Tensor& tensor) const;
+  void read_described(nb::handle value, std::string_view name, Access access, Tensor& tensor) const;
+
+  nb::object hooks_;
+  const DLPackExchangeAPI* exchange_ = nullptr;  ///< Null before PyTorch 2.10.
+  nb::object tensor_type_;
+  nb::object parameter_type_;
+  nb::object dtype_type_;
+  nb::object empty_like_;
+  nb::object is_grad_enabled_;
+  nb::object increment_version_;
+  nb::object is_conj_;
+  nb::object is_neg_;
+  nb::object is_contiguous_;
+  nb::object interceptors_;
+  nb::object forward_ad_;
+  nb::object requires_grad_name_;
+  nb::object level_name_;
+  nb::object dtype_keyword_;
+};
+
+}  // namespace ropejit::python

@@ -1,0 +1,312 @@
+#include "python/native/translate.hpp"
+
+#include <fmt/ranges.h>
+
+#include <array>
+#include <initializer_list>
+#include <utility>
+
+#include "base/dtype.hpp"
+
+namespace ropejit::python {
+namespace {
+
+constexpr std::array<std::string_view, kMaxTensors> kInputNames{"tensors[0]", "tensors[1]",
+                                                                "tensors[2]", "tensors[3]"};
+constexpr std::array<std::string_view, kMaxTensors> kOutputNames{"out[0]", "out[1]", "out[2]",
+                                                                 "out[3]"};
+
+/// [..., heads * head_dim] becomes [..., heads, head_dim].
+void unflatten_heads(Tensor& tensor, std::string_view name, std::int64_t head_dim) {
+  const std::size_t last = tensor.shape.size() - 1;
+  if (head_dim <= 0 || tensor.shape[last] % head_dim != 0 || last < 1 || last > 2) {
+    refuse("head_dim is {}, so {} must be [tokens, heads * {}] or have a batch too, but it is [{}]",
+           head_dim, name, head_dim, fmt::join(tensor.shape, ", "));
+  }
+  tensor.shape[last] /= head_dim;
+  tensor.shape.push_back(head_dim);
+  tensor.strides.push_back(tensor.strides[last]);
+  if (tensor.shape[last] > 1) tensor.strides[last] *= head_dim;
+}
+
+class Translator {
+ public:
+  Translator(const PyTorch& torch, Access access, const Keywords& keywords, Call& call)
+      : torch_(torch), access_(access), keywords_(keywords), call_(call) {}
+
+  void read_layout() {
+    if (!keywords_.has(Key::layout)) return;
+    const std::string_view layout = to_text(keywords_[Key::layout], "layout");
+    packed_tokens_ = layout == "thd";
+    if (layout == "sbhd") {
+      call_.layout = Layout::sbhd;
+    } else if (layout == "bhsd") {
+      call_.layout = Layout::bhsd;
+      if (keywords_.has(Key::head_dim)) refuse("head_dim needs heads last, but layout is 'bhsd'");
+    } else if (layout != "bshd" && !packed_tokens_) {
+      refuse("layout is '{}'; use 'bshd', 'bhsd', 'sbhd' or 'thd'", layout);
+    }
+  }
+
+  void read_operands(const nb::tuple& tensors, const nb::tuple& outputs) {
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      Operand& operand = call_.tensors.emplace_back();
+      read_operand(item_of(tensors, index), kInputNames[index], operand.input);
+      if (packed_tokens_ && operand.input.shape.size() != 3) {
+        refuse("layout 'thd' takes [tokens, heads, head_dim], but {} is [{}]", kInputNames[index],
+               fmt::join(operand.input.shape, ", "));
+      }
+      if (item_of(outputs, index).is(item_of(tensors, index))) {
+        operand.output = operand.input;
+      } else {
+        read_operand(item_of(outputs, index), kOutputNames[index], operand.output);
+      }
+    }
+    if (keywords_.has(Key::fused)) split_fused();
+    require(Key::to_slots, Key::slots);
+    read_option(Key::slots, call_.slots);
+    for (std::size_t index = 0; index < call_.tensors.size(); ++index) read_treatment(index);
+  }
+
+  void read_coefficients() {
+    using Kind = Coefficients::Kind;
+    require(Key::cos, Key::sin);
+    require(Key::sin, Key::cos);
+    constexpr std::array<std::pair<Key, Kind>, 5> kSources{{{Key::cos, Kind::cos_sin},
+                                                            {Key::table, Kind::packed},
+                                                            {Key::angles, Kind::angles},
+                                                            {Key::matrices, Kind::matrices},
+                                                            {Key::frequencies, Kind::frequencies}}};
+    Coefficients& coefficients = call_.coefficients;
+    const Key* chosen = nullptr;
+    for (const auto& [key, kind] : kSources) {
+      if (!keywords_.has(key)) continue;
+      if (chosen != nullptr) exclude(*chosen, {key});
+      chosen = &key;
+      coefficients.kind = kind;
+      read_option(key, coefficients.first);
+    }
+    if (chosen == nullptr) refuse("give cos and sin, table, angles, matrices or frequencies");
+    read_option(Key::sin, coefficients.second);
+
+    const DType dtype = coefficients.first.dtype;
+    if (*chosen == Key::table && (dtype == DType::complex64 || dtype == DType::complex128)) {
+      coefficients.kind = Kind::complex;
+    }
+    coefficients.scale = keywords_.real(Key::scale, 1.0);
+    call_.conjugate = keywords_.flag(Key::conjugate);
+  }
+
+  void read_positions() {
+    require(Key::origin, Key::grid);
+    if (keywords_.has(Key::positions)) {
+      exclude(Key::positions, {Key::grid, Key::cu_seqlens, Key::offset});
+      read_option(Key::positions, call_.positions.emplace<Ids>().ids);
+    } else if (keywords_.has(Key::grid)) {
+      exclude(Key::grid, {Key::cu_seqlens, Key::offset});
+      read_grid(call_.positions.emplace<Grid>());
+    } else if (keywords_.has(Key::cu_seqlens)) {
+      auto& packed = call_.positions.emplace<Packed>();
+      read_option(Key::cu_seqlens, packed.cu_seqlens);
+      read_offset(keywords_[Key::offset], "offset", packed.offset, packed.offsets);
+    } else {
+      auto& linear = std::get<Linear>(call_.positions);
+      read_offset(keywords_[Key::offset], "offset", linear.offset, linear.offsets);
+    }
+    call_.shard.token_offset = keywords_.integer(Key::token_offset);
+    read_pair(Key::context_parallel, call_.shard.context_size, call_.shard.context_rank);
+    read_pair(Key::token_range, call_.token_range.begin, call_.token_range.end);
+  }
+
+  /// After the operands and positions, on which the default split depends.
+  void read_channels() {
+    call_.pairing = keywords_.flag(Key::interleaved) ? Pairing::interleaved : Pairing::half_split;
+    call_.rotary_dim = keywords_.integer(Key::rotary_dim);
+    call_.rotary_offset = keywords_.integer(Key::rotary_offset);
+    if (keywords_.flag(Key::round_robin)) call_.axis_order = AxisOrder::round_robin;
+    if (keywords_.has(Key::split)) {
+      read_integers(Key::split, call_.split);
+    } else if (grid_axes() == 3) {
+      const std::int64_t head_dim = *(call_.tensors[0].input.shape.end() - 1);
+      const std::int64_t pairs = (call_.rotary_dim != 0 ? call_.rotary_dim : head_dim) / 2;
+      call_.split = {pairs - 2 * (pairs / 3), pairs / 3, pairs / 3};
+    }
+  }
+
+  void read_norm() {
+    require(Key::norm_weight, Key::norm);
+    if (!keywords_.has(Key::norm)) return;
+    const std::string_view scope = to_text(keywords_[Key::norm], "norm");
+    if (scope != "per_head" && scope != "across_heads") {
+      refuse("norm is '{}'; use 'per_head', 'across_heads' or None", scope);
+    }
+    call_.norm.scope = scope == "per_head" ? NormScope::per_head : NormScope::across_heads;
+    call_.norm.epsilon = keywords_.real(Key::norm_eps, call_.norm.epsilon);
+    call_.norm.weight_offset = keywords_.real(Key::norm_offset, 0.0);
+  }
+
+ private:
+  void require(Key key, Key needed) const {
+    if (keywords_.has(key) && !keywords_.has(needed)) {
+      refuse("{} is given without {}; give both or neither", keyword(key), keyword(needed));
+    }
+  }
+
+  void exclude(Key key, std::initializer_list<Key> others) const {
+    for (const Key other : others) {
+      // An offset of 0 is the default, which wrappers pass along with any kind of positions.
+      const bool absent = !keywords_.has(other) ||
+                          (PyLong_Check(keywords_[other].ptr()) && !is_true(keywords_[other]));
+      if (!absent) {
+        refuse("{} and {} exclude each other; give one of them", keyword(key), keyword(other));
+      }
+    }
+  }
+
+  void read_option(Key key, Tensor& tensor) const {
+    if (keywords_.has(key)) torch_.read(keywords_[key], keyword(key), access_, tensor);
+  }
+
+  void read_operand(nb::handle value, std::string_view name, Tensor& tensor) const {
+    torch_.read(value, name, access_, tensor);
+    if (keywords_.has(Key::head_dim)) {
+      unflatten_heads(tensor, name, keywords_.integer(Key::head_dim));
+    }
+  }
+
+  template <class List>
+  void read_integers(Key key, List& list) const {
+    const nb::handle values = keywords_[key];
+    require_sequence(values, keyword(key), 1, List::capacity());
+    for (std::size_t index = 0; index < length_of(values); ++index) {
+      list.push_back(to_integer(item_of(values, index), keyword(key)));
+    }
+  }
+
+  /// An item that is None keeps its default.
+  void read_pair(Key key, std::int64_t& first, std::int64_t& second) const {
+    if (!keywords_.has(key)) return;
+    const nb::handle pair = keywords_[key];
+    require_sequence(pair, keyword(key), 2, 2);
+    if (!item_of(pair, 0).is_none()) first = to_integer(item_of(pair, 0), keyword(key));
+    if (!item_of(pair, 1).is_none()) second = to_integer(item_of(pair, 1), keyword(key));
+  }
+
+  void read_offset(nb::handle value, std::string_view name, std::int64_t& number,
+                   Tensor& tensor) const {
+    if (!value.is_valid()) return;
+    if (torch_.is_tensor(value)) {
+      torch_.read(value, name, access_, tensor);
+    } else {
+      number = to_integer(value, name);
+    }
+  }
+
+  void read_grid(Grid& grid) const {
+    if (torch_.is_tensor(keywords_[Key::grid])) {
+      read_option(Key::grid, grid.sample_sizes);
+    } else {
+      read_integers(Key::grid, grid.sizes);
+    }
+    if (!keywords_.has(Key::origin)) return;
+    const nb::handle origin = keywords_[Key::origin];
+    require_sequence(origin, "origin", 1, kMaxAxes);
+    read_offset(item_of(origin, 0), "origin[0]", grid.origin.emplace_back(), grid.start_frames);
+    for (std::size_t axis = 1; axis < length_of(origin); ++axis) {
+      grid.origin.push_back(to_integer(item_of(origin, axis), "origin"));
+    }
+  }
+
+  [[nodiscard]] std::int64_t grid_axes() const {
+    const auto* grid = std::get_if<Grid>(&call_.positions);
+    if (grid == nullptr) return 0;
+    if (grid->sample_sizes.given()) return *(grid->sample_sizes.shape.end() - 1);
+    return static_cast<std::int64_t>(grid->sizes.size());
+  }
+
+  /// Replaces the one operand by its parts along the heads.
+  void split_fused() {
+    SmallList<std::int64_t, kMaxTensors> parts;
+    read_integers(Key::fused, parts);
+    const Operand whole = call_.tensors[0];
+    const Extents& shape = whole.input.shape;
+    if (call_.tensors.size() != 1 || shape.size() < 3 || whole.output.shape != shape) {
+      refuse("fused takes one tensor with heads, and an output of the same shape");
+    }
+    const std::size_t dim = shape.size() == 3 || call_.layout == Layout::bhsd ? 1 : 2;
+    const auto refuse_parts = [&] {
+      refuse("fused is ({}), which does not add up to the {} heads of a tensor [{}]",
+             fmt::join(parts, ", "), shape[dim], fmt::join(shape, ", "));
+    };
+    call_.tensors = {};
+    std::int64_t first = 0;
+    for (const std::int64_t heads : parts) {
+      if (heads < 0 || heads > shape[dim] - first) refuse_parts();
+      call_.tensors.push_back(whole);
+      Operand& part = *(call_.tensors.end() - 1);
+      for (Tensor* tensor : {&part.input, &part.output}) {
+        tensor->shape[dim] = heads;
+        if (tensor->data == nullptr || heads == 0) continue;
+        tensor->data = static_cast<char*>(tensor->data) +
+                       first * tensor->strides[dim] * size_of(tensor->dtype);
+      }
+      first += heads;
+    }
+    if (first != shape[dim]) refuse_parts();
+  }
+
+  /// The options that may differ from one operand to the next.
+  void read_treatment(std::size_t index) {
+    const std::size_t count = call_.tensors.size();
+    const auto value_of = [&](Key key) { return keywords_.of_tensor(key, index, count); };
+    Operand& operand = call_.tensors[index];
+    if (const nb::handle rotate = value_of(Key::rotate); rotate.is_valid()) {
+      operand.rotate = is_true(rotate);
+    }
+    // A single weight is meant for the tensors that have a norm.
+    if (const nb::handle weight = value_of(Key::norm_weight);
+        weight.is_valid() && (operand.rotate || is_sequence(keywords_[Key::norm_weight]))) {
+      torch_.read(weight, "norm_weight", access_, operand.norm_weight);
+    }
+    if (const nb::handle scale = value_of(Key::out_scale); scale.is_valid()) {
+      if (torch_.is_tensor(scale)) {
+        torch_.read(scale, "out_scale", access_, operand.scale_tensor);
+      } else {
+        operand.scale = to_real(scale, "out_scale");
+      }
+    }
+    if (keywords_.has(Key::slots)) {
+      const nb::handle to_slots = value_of(Key::to_slots);
+      operand.to_slots = !to_slots.is_valid() || is_true(to_slots);
+      if (operand.to_slots && (keywords_.has(Key::fused) || !value_of(Key::out).is_valid())) {
+        refuse("slots choose rows of a cache, but {} has none; pass it in out, or unset to_slots",
+               kInputNames[index]);
+      }
+    }
+  }
+
+  const PyTorch& torch_;
+  Access access_;
+  const Keywords& keywords_;
+  Call& call_;
+  bool packed_tokens_ = false;
+};
+
+}  // namespace
+
+Call translate(const PyTorch& torch, Access access, const nb::tuple& tensors,
+               const nb::tuple& outputs, const Keywords& keywords) {
+  require_sequence(tensors, "tensors", 1, kMaxTensors);
+  require_sequence(outputs, "out", tensors.size(), tensors.size());
+  Call call;
+  Translator translator(torch, access, keywords, call);
+  translator.read_layout();
+  translator.read_operands(tensors, outputs);
+  translator.read_coefficients();
+  translator.read_positions();
+  translator.read_channels();
+  translator.read_norm();
+  return call;
+}
+
+}  // namespace ropejit::python

@@ -1,0 +1,109 @@
+"""`apply`, the one function through which every call reaches the engine."""
+
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from typing_extensions import Unpack
+
+from rope_jit._autograd import run_observed
+from rope_jit._native import run_if_plain
+from rope_jit._operators import call_operator
+from rope_jit._options import AnyOptions, Options, Tensors, destinations, map_values
+
+
+@overload
+def apply(x: Tensor, /, **options: Unpack[Options]) -> Tensor: ...
+@overload
+def apply(q: Tensor, k: Tensor, /, **options: Unpack[Options]) -> tuple[Tensor, Tensor]: ...
+@overload
+def apply(
+    q: Tensor, k: Tensor, v: Tensor, /, *more: Tensor, **options: Unpack[Options]
+) -> tuple[Tensor, ...]: ...
+def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor, ...]:
+    """Apply a rotary position embedding to one to four tensors, in one launch.
+
+    B is the batch, S the tokens of a sample, T packed tokens, H heads, D head_dim, R the rotary
+    dim, and M a table's rows. The tensors are fp16, bf16 or fp32 with any strides, and share all
+    but H and dtype. An option marked * takes one value for all tensors, or one for each.
+
+    Coefficients, one kind of:
+        cos, sin: Tables [M, C], [B, M, C], or four dimensions in the order of `layout`, where B
+            and H may be 1. C is R/2, or R for a value per channel (then give `rotary_dim`).
+        table: Complex with C = R/2; or real with C = R, the cosines and then the sines.
+        angles: Radians, shaped like `cos`.
+        matrices: [..., R/2, 2, 2], applied to each pair.
+        frequencies, scale: No table, but [R/2] radians per position and a factor for cos and sin.
+        conjugate: Apply the transpose, which undoes a rotation.
+
+    Channels:
+        interleaved: Pair channel 2j with 2j + 1, not j with j + R/2.
+        rotary_dim, rotary_offset: R channels from that offset on rotate, and the rest are copied.
+            By default R follows from the coefficients.
+        split: Pairs per axis, for positions on up to four axes. A grid of three has Wan's.
+        round_robin: Deal the pairs to the axes in turn, as Qwen3-VL does.
+
+    Tensors:
+        layout: "bshd" (default), "bhsd", "sbhd" or "thd". Three dimensions are always [T, H, D];
+            five have [groups, heads per group] in the place of H.
+        head_dim: Tensors and outputs end in one dimension of H * head_dim.
+        fused: The heads of each part of one tensor, such as (32, 8, 8) for q, k and v. `rotate`,
+            `norm_weight` and `out_scale` then go by parts.
+        rotate*: False only copies a tensor, such as v.
+
+    Positions, by default 0 to S - 1:
+        offset: Added to them: an int, or a tensor [B] (with `cu_seqlens`, one per sequence).
+        cu_seqlens: [sequences + 1] bounds of packed sequences.
+        positions: Ids [S] or [B, S]; with `split`, [axes, S] or [axes, B, S].
+        grid, origin: The sizes of a grid that the tokens fill, last axis fastest, as ints or as a
+            tensor [B, axes] that may be on the CPU; and its first coordinates. `origin[0]` may be
+            a tensor [B].
+        token_offset: The index of the first token, for a sequence-parallel shard.
+        context_parallel: (size, rank) of a shard that holds two chunks of each sequence.
+        token_range: (begin, end); tokens outside pass through, and `begin` is the first position.
+
+    RMSNorm before the rotation:
+        norm: "per_head" or "across_heads".
+        norm_weight*, norm_offset, norm_eps: The weight, [D] or [H * D]; a number added to it; and
+            epsilon, 1e-6 by default.
+
+    Outputs, by default new and like the inputs:
+        inplace: Overwrite the tensors.
+        out: A tensor for each; None for a new one; or the input itself.
+        out_dtype*, out_heads*, out_layout: For new outputs: their dtype; a multiple of H to repeat
+            heads or a divisor to sum them; and their order in memory.
+        out_scale*: A float8_e4m3fn output holds result / out_scale. A float or an fp32 tensor [1].
+        slots, to_slots*: The row [S] or [B, S] that each token takes in a cache given in `out`, and
+            which outputs are such caches (by default all).
+
+    Returns:
+        The output, or for several tensors a tuple of them.
+
+    Raises:
+        ValueError, TypeError: For wrong input, before anything is written.
+    """
+    if is_dynamo_compiling():
+        outputs = call_operator(tensors, options)
+    else:
+        outputs = run_if_plain(tensors, options) or _run_general(tensors, options)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _run_general(tensors: Tensors, options: AnyOptions) -> Tensors:
+    given = destinations(tensors, options)
+    tensors, options = tuple(map(_as_tensor, tensors)), map_values(options, _as_tensor)
+    for x in tensors:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"each positional argument must be a tensor, not {type(x).__name__}")
+    # An export or a trace must hold the operator, not the autograd function around it.
+    tracing = torch.compiler.is_compiling() or torch._C._is_tracing()
+    outputs = (call_operator if tracing else run_observed)(tensors, options)
+    return tuple(new if out is None else out for new, out in zip(outputs, given, strict=True))
+
+
+def _as_tensor(value: Any) -> Any:
+    """View an array of another DLPack library, such as NumPy or CuPy, as a tensor."""
+    if not isinstance(value, Tensor) and hasattr(value, "__dlpack__"):
+        return torch.from_dlpack(value)
+    return value

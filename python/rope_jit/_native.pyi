@@ -1,0 +1,37 @@
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from torch import Tensor
+
+_Tensors: TypeAlias = tuple[Tensor, ...]
+_Options: TypeAlias = Mapping[str, object]
+
+version: str
+
+def is_plain(tensors: _Tensors, options: _Options, /) -> bool:
+    """Tell whether the call may bypass autograd and PyTorch's dispatcher."""
+
+def run(tensors: _Tensors, options: _Options, /) -> _Tensors:
+    """Do what `apply` does, unseen by PyTorch. Lazy conjugation and negation are ignored."""
+
+def run_if_plain(tensors: _Tensors, options: _Options, /) -> _Tensors | None:
+    """Run a plain call on real tensors; for any other, do nothing and return None."""
+
+def run_backward(
+    tensors: _Tensors,
+    options: _Options,
+    output_grads: _Tensors,
+    input_grads: _Tensors,
+    weight_grads: tuple[Tensor | None, ...],
+    /,
+) -> None:
+    """Fill `input_grads` and `weight_grads`."""
+
+def choose_outputs(tensors: _Tensors, options: _Options, /) -> _Tensors:
+    """Return the tensors that the call would write, allocating those that are not given."""
+
+def validate(tensors: _Tensors, outputs: _Tensors, options: _Options, /) -> None:
+    """Raise what `run` would for wrong shapes, dtypes and options."""
+
+def statistics() -> tuple[int, int, int, int, int]:
+    """Return the fields of `Statistics`."""

@@ -1,0 +1,214 @@
+"""The operators that tracers, modes and tensor subclasses see in the place of `apply`.
+
+rope_jit::apply returns new tensors, rope_jit::apply_into writes existing ones, and
+rope_jit::backward is the backward under a norm. Their autograd kernels are in _autograd.py.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_jit import _hooks, _native
+from rope_jit._options import (
+    NEW_OUTPUT,
+    AnyOptions,
+    Tensors,
+    count_operands,
+    destinations,
+    for_each,
+    map_values,
+    named_tensors,
+    norm_weights,
+    without,
+)
+from rope_jit._schema import SCHEMA, OptionalTensors, decode, encode
+
+LIBRARY = torch.library.Library("rope_jit", "DEF")  # type: ignore[no-untyped-call]
+
+# A grid on the host is read at the launch, so a CUDA graph would keep its first values. Such calls
+# go to an overload that tells torch.compile to leave them out of its graphs.
+OVERLOADS = ("default", "host_grid")
+
+Runner = Callable[[Tensors, AnyOptions], Tensors]
+
+
+def call_operator(tensors: Tensors, options: AnyOptions) -> Tensors:
+    """Do what `apply` does, through PyTorch's dispatcher. Dynamo traces this."""
+    given = destinations(tensors, options)
+    if all(out is None for out in given):
+        weights, scales, keywords = encode(tensors, options)
+        operator = _overload(torch.ops.rope_jit.apply, tensors, options)
+        return tuple(operator(list(tensors), weights, scales, **keywords))
+
+    outputs = complete_outputs(tensors, given, options)
+    if any(out is None for out in given):
+        options = without(options, *NEW_OUTPUT)
+    # Passing a tensor as both input and output would make the compiler copy it.
+    inputs = [None if x is out else x for x, out in zip(tensors, outputs, strict=True)]
+    weights, scales, keywords = encode(tensors, options)
+    operator = _overload(torch.ops.rope_jit.apply_into, tensors, options)
+    operator(list(outputs), inputs, weights, scales, **keywords)
+    return outputs
+
+
+def complete_outputs(tensors: Tensors, given: OptionalTensors, options: AnyOptions) -> Tensors:
+    """Return `given` with a new tensor for each None."""
+    count = len(tensors)
+    dtypes, heads = for_each(options, "out_dtype", count), for_each(options, "out_heads", count)
+    shared = [options.get(name) for name in ("layout", "out_layout", "head_dim")]
+    return tuple(
+        _hooks.new_output(x, dtype, n, *shared) if out is None else out
+        for x, out, dtype, n in zip(tensors, given, dtypes, heads, strict=True)
+    )
+
+
+def norm_backward(
+    grads: Tensors, tensors: Tensors, options: AnyOptions, weight_grads: bool
+) -> list[Tensor]:
+    """Return the gradients of `tensors`, then if asked those of the weights that are given."""
+    if not grads[0].is_meta and _native.is_plain(grads + tensors, options):
+        return _run_backward(grads, tensors, options, weight_grads)
+    weights, scales, keywords = encode(tensors, options)
+    operator = _overload(torch.ops.rope_jit.backward, tensors, options)
+    return list(operator(list(grads), list(tensors), weight_grads, weights, scales, **keywords))
+
+
+def check_shapes(tensors: Tensors, options: AnyOptions) -> Tensors:
+    """Validate a call without running it, and return the tensors that it would write."""
+    outputs = _native.choose_outputs(tensors, options)
+    examined = (*tensors, *outputs, *(tensor for _, tensor in named_tensors(options)))
+    numbers = [n for tensor in examined for n in (*tensor.shape, *tensor.stride())]
+    map_values(options, numbers.append)
+    # Sizes that depend on data have no example; then the check waits until the call runs.
+    if all(_hooks.example(n) is not None for n in numbers if isinstance(n, torch.SymInt)):
+        _native.validate(tensors, outputs, map_values(options, _hooks.example))
+    return outputs
+
+
+def decode_into(
+    outputs: Sequence[Tensor], inputs: OptionalTensors, *lists: OptionalTensors, **keywords: Any
+) -> tuple[Tensors, AnyOptions]:
+    """Return the tensors and options that the arguments of apply_into stand for."""
+    tensors = tuple(out if x is None else x for x, out in zip(inputs, outputs, strict=True))
+    weights, scales = lists
+    return tensors, {**decode(weights, scales, keywords), "out": outputs}
+
+
+def _overload(packet: Any, tensors: Tensors, options: AnyOptions) -> Any:
+    grid = options.get("grid")
+    on_host = isinstance(grid, Tensor) and grid.device.type == "cpu"
+    return packet.host_grid if on_host and tensors[0].device.type != "cpu" else packet.default
+
+
+def _resolve(value: Any) -> Any:
+    return value.resolve_conj().resolve_neg() if isinstance(value, Tensor) else value
+
+
+def _run(tensors: Tensors, options: AnyOptions) -> Tensors:
+    if any(out is not None and out.is_neg() for out in destinations(tensors, options)):
+        raise ValueError("an output is a lazily negated view; pass `resolve_neg()` of it")
+    return _native.run(tuple(map(_resolve, tensors)), _resolve_options(options))
+
+
+def _resolve_options(options: AnyOptions) -> AnyOptions:
+    table = options.get("table")
+    if table is not None and table.is_conj():
+        # Turning the other way saves a copy of the table.
+        options = {**options, "table": table.conj(), "conjugate": not options.get("conjugate")}
+    return map_values(options, _resolve)
+
+
+def _new_gradients(
+    tensors: Tensors, options: AnyOptions, weight_grads: bool
+) -> tuple[Tensors, OptionalTensors]:
+    weights = norm_weights(options, count_operands(tensors, options))
+    return tuple(map(torch.empty_like, tensors)), [
+        weight.new_empty(weight.shape) if weight_grads and weight is not None else None
+        for weight in weights
+    ]
+
+
+def _run_backward(
+    grads: Tensors, tensors: Tensors, options: AnyOptions, weight_grads: bool
+) -> list[Tensor]:
+    of_inputs, of_weights = _new_gradients(tensors, options, weight_grads)
+    _native.run_backward(tensors, options, grads, of_inputs, tuple(of_weights))
+    return [*of_inputs, *(grad for grad in of_weights if grad is not None)]
+
+
+def _apply_kernel(run: Runner) -> Callable[..., list[Tensor]]:
+    def kernel(
+        tensors: list[Tensor], weights: OptionalTensors, scales: OptionalTensors, **keywords: Any
+    ) -> list[Tensor]:
+        return list(run(tuple(tensors), decode(weights, scales, keywords)))
+
+    return kernel
+
+
+def _apply_into_kernel(run: Runner) -> Callable[..., None]:
+    def kernel(*arguments: Any, **keywords: Any) -> None:
+        run(*decode_into(*arguments, **keywords))
+
+    return kernel
+
+
+def _backward_kernel(
+    grads: list[Tensor], tensors: list[Tensor], weight_grads: bool, *lists: Any, **keywords: Any
+) -> list[Tensor]:
+    options = _resolve_options(decode(lists[0], lists[1], keywords))
+    return _run_backward(
+        tuple(map(_resolve, grads)), tuple(map(_resolve, tensors)), options, weight_grads
+    )
+
+
+def _backward_fake(
+    grads: list[Tensor], tensors: list[Tensor], weight_grads: bool, *lists: Any, **keywords: Any
+) -> list[Tensor]:
+    options = decode(lists[0], lists[1], keywords)
+    of_inputs, of_weights = _new_gradients(tuple(tensors), options, weight_grads)
+    return [*of_inputs, *(grad for grad in of_weights if grad is not None)]
+
+
+def qualified(name: str, overload: str) -> str:
+    """Return an overload's name as `Library` wants it."""
+    return name if overload == "default" else f"{name}.{overload}"
+
+
+def _define(
+    name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    library: Any = LIBRARY
+    for overload in OVERLOADS:
+        tags = [torch.Tag.pt2_compliant_tag]
+        if overload == "host_grid" and hasattr(torch.Tag, "cudagraph_unsafe"):
+            tags.append(torch.Tag.cudagraph_unsafe)
+        full_name = qualified(name, overload)
+        library.define(full_name + signature, tags=tags)
+        for backend in ("CPU", "CUDA"):
+            library.impl(full_name, kernel, backend)
+        # The kernels resolve lazy views themselves: PyTorch's fallback misses some lists.
+        for lazy in ("Conjugate", "Negative"):
+            library.impl(full_name, torch.library.fallthrough_kernel, lazy)
+        torch.library.register_fake(f"rope_jit::{full_name}", fake, lib=library)
+
+
+_define(
+    "apply",
+    f"(Tensor[] tensors, {SCHEMA}) -> Tensor[]",
+    _apply_kernel(_run),
+    _apply_kernel(check_shapes),
+)
+_define(
+    "apply_into",
+    f"(Tensor(a!)[] outputs, Tensor?[] inputs, {SCHEMA}) -> ()",
+    _apply_into_kernel(_run),
+    _apply_into_kernel(check_shapes),
+)
+_define(
+    "backward",
+    f"(Tensor[] grads, Tensor[] tensors, bool weight_grads, {SCHEMA}) -> Tensor[]",
+    _backward_kernel,
+    _backward_fake,
+)

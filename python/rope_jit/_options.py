@@ -1,0 +1,127 @@
+"""The keyword options of `apply`: their types, and helpers for the dict that carries them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import torch
+from torch import Tensor
+
+Tensors = tuple[Tensor, ...]
+AnyOptions = Mapping[str, Any]
+
+
+class Options(TypedDict, total=False):
+    """See `rope_jit.apply`. None always stands for the default."""
+
+    cos: Tensor | None
+    sin: Tensor | None
+    table: Tensor | None
+    angles: Tensor | None
+    matrices: Tensor | None
+    frequencies: Tensor | None
+    scale: float | None
+    conjugate: bool | None
+
+    interleaved: bool | None
+    rotary_dim: int | None
+    rotary_offset: int | None
+    split: Sequence[int] | None
+    round_robin: bool | None
+
+    layout: Literal["bshd", "bhsd", "sbhd", "thd"] | None
+    head_dim: int | None
+    fused: Sequence[int] | None
+    rotate: bool | Sequence[bool] | None
+
+    positions: Tensor | None
+    offset: int | Tensor | None
+    cu_seqlens: Tensor | None
+    grid: Sequence[int] | Tensor | None
+    origin: Sequence[int | Tensor] | None
+    token_offset: int | None
+    context_parallel: tuple[int, int] | None
+    token_range: tuple[int | None, int | None] | None
+
+    norm: Literal["per_head", "across_heads"] | None
+    norm_weight: Tensor | Sequence[Tensor | None] | None
+    norm_eps: float | None
+    norm_offset: float | None
+
+    inplace: bool | None
+    out: Tensor | Sequence[Tensor | None] | None
+    out_dtype: torch.dtype | Sequence[torch.dtype | None] | None
+    out_heads: int | Sequence[int | None] | None
+    out_layout: Literal["bshd", "bhsd", "sbhd"] | None
+    out_scale: float | Tensor | Sequence[float | Tensor | None] | None
+    slots: Tensor | None
+    to_slots: bool | Sequence[bool] | None
+
+
+NAMES = tuple(Options.__annotations__)
+NEW_OUTPUT = ("out_dtype", "out_heads", "out_layout")
+DESTINATION = ("inplace", "out")
+
+
+def without(options: AnyOptions, *names: str) -> dict[str, Any]:
+    """Return the options that are set, less those named."""
+    return {key: value for key, value in options.items() if value is not None and key not in names}
+
+
+def for_each(options: AnyOptions, name: str, count: int) -> list[Any]:
+    """Return an option that is one value for all tensors, or one for each, as one for each."""
+    value = options.get(name)
+    if not isinstance(value, (tuple, list)):
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} items, but needs {count}")
+    return list(value)
+
+
+def count_operands(tensors: Sequence[Tensor], options: AnyOptions) -> int:
+    """Return how many tensors the engine sees: the parts of a fused one, or those given."""
+    return len(tensors if options.get("fused") is None else options["fused"])
+
+
+def rotated(options: AnyOptions, count: int) -> list[bool]:
+    """Return for each operand whether it rotates."""
+    return [flag is None or bool(flag) for flag in for_each(options, "rotate", count)]
+
+
+def norm_weights(options: AnyOptions, count: int) -> list[Tensor | None]:
+    """Return each operand's weight. A single one is meant for those that have a norm."""
+    weight = options.get("norm_weight")
+    if isinstance(weight, Tensor):
+        return [weight if rotates else None for rotates in rotated(options, count)]
+    return for_each(options, "norm_weight", count)
+
+
+def destinations(tensors: Tensors, options: AnyOptions) -> list[Tensor | None]:
+    """Return for each tensor the existing one that takes its result, or None."""
+    out = options.get("out")
+    if options.get("inplace"):
+        if out is not None:
+            raise ValueError("inplace and out exclude each other; give one of them")
+        return list(tensors)
+    if isinstance(out, Tensor) and len(tensors) > 1:
+        raise TypeError("out must be a tuple or list, not Tensor")
+    return for_each(options, "out", len(tensors))
+
+
+def map_values(options: AnyOptions, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """Convert every value, and every item of those that are sequences."""
+    return {
+        name: [convert(item) for item in value]
+        if isinstance(value, (tuple, list))
+        else convert(value)
+        for name, value in options.items()
+    }
+
+
+def named_tensors(options: AnyOptions) -> list[tuple[str, Tensor]]:
+    """Return the tensors among the options, in the order in which `map_values` meets them."""
+    return [
+        (name, item)
+        for name, value in options.items()
+        for item in (value if isinstance(value, (tuple, list)) else (value,))
+        if isinstance(item, Tensor)
+    ]

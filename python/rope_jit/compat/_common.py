@@ -1,0 +1,31 @@
+"""What several drop-ins need."""
+
+import torch
+from torch import Tensor
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Tell whether work on `x` now goes into a CUDA graph."""
+    return (
+        x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def uploaded(table: Tensor, name: str, x: Tensor) -> Tensor:
+    """Return `table`, copied to the device of `x` if it was left on the CPU."""
+    if not table.is_cpu or x.is_cpu:
+        return table
+    if is_capturing(x):
+        raise ValueError(
+            f"{name} is on the CPU, and a CUDA graph cannot upload it; move it to {x.device} first"
+        )
+    return table.to(x.device)
+
+
+def flat_head_dim(x: Tensor, positions: Tensor, head_size: int) -> int | None:
+    """Return the option `head_dim` for an `x` that ends in either [H * D] or [H, D]."""
+    if x.dim() == positions.dim() + 1:
+        return head_size
+    if x.shape[-1] != head_size:
+        raise ValueError(f"head_size is {head_size}, but a tensor has shape {list(x.shape)}")
+    return None

@@ -1,0 +1,41 @@
+"""The common rotary function of diffusers."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rope_jit._apply import apply
+from rope_jit.compat._common import uploaded
+
+__all__ = ["apply_rotary_emb"]
+
+
+def apply_rotary_emb(
+    x: Tensor,
+    freqs_cis: Tensor | Sequence[Tensor],
+    use_real: bool = True,
+    use_real_unbind_dim: int = -1,
+    sequence_dim: int = 2,
+) -> Tensor:
+    """Rotate `x`, whose tokens are in dimension `sequence_dim`, by (cos, sin) of [S, D].
+
+    `use_real_unbind_dim` is -1 for interleaved pairs and -2 for half-split ones. Without
+    `use_real`, `x` is [B, S, H, D] and `freqs_cis` complex [B or 1, S, D/2].
+    """
+    if not use_real:
+        if not isinstance(freqs_cis, Tensor) or not freqs_cis.is_complex():
+            raise TypeError("freqs_cis must be a complex tensor when use_real is False")
+        return apply(x, table=freqs_cis, rotary_dim=x.shape[-1], interleaved=True)
+    if sequence_dim not in (1, 2):
+        raise ValueError(f"sequence_dim is {sequence_dim}, but must be 1 or 2")
+    if use_real_unbind_dim not in (-1, -2):
+        raise ValueError(f"use_real_unbind_dim is {use_real_unbind_dim}, but must be -1 or -2")
+    cos, sin = freqs_cis
+    return apply(
+        x,
+        cos=uploaded(cos, "freqs_cis", x),
+        sin=uploaded(sin, "freqs_cis", x),
+        rotary_dim=x.shape[-1],
+        interleaved=use_real_unbind_dim == -1,
+        layout="bhsd" if sequence_dim == 2 else "bshd",
+    )

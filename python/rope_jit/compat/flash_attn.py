@@ -1,0 +1,115 @@
+"""flash-attn's rotary functions. `cos` and `sin` are [M, R/2], in any float type."""
+
+import torch
+from torch import Tensor
+
+from rope_jit._apply import apply
+from rope_jit._operators import check_shapes
+
+__all__ = ["apply_rotary", "apply_rotary_emb", "apply_rotary_emb_kv_", "apply_rotary_emb_qkv_"]
+
+
+def apply_rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+    interleaved: bool = False,
+    inplace: bool = False,
+    conjugate: bool = False,
+) -> Tensor:
+    """Rotate `x` [B, S, H, D], or [T, H, D] with `cu_seqlens`. `max_seqlen` is not needed."""
+    return apply(
+        x,
+        cos=cos,
+        sin=sin,
+        rotary_dim=2 * cos.shape[-1],
+        offset=seqlen_offsets,
+        cu_seqlens=cu_seqlens,
+        interleaved=interleaved,
+        inplace=inplace,
+        conjugate=conjugate,
+    )
+
+
+def apply_rotary_emb(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+) -> Tensor:
+    """Do what `apply_rotary` does; only the order of the arguments differs."""
+    return apply_rotary(x, cos, sin, seqlen_offsets, cu_seqlens, max_seqlen, interleaved, inplace)
+
+
+def apply_rotary_emb_qkv_(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cos_k: Tensor | None = None,
+    sin_k: Tensor | None = None,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    num_heads_q: int | None = None,
+) -> Tensor:
+    """Rotate q and k in place in [B, S, 3, H, D], or [B, S, num_heads_q + 2 * Hk, D]."""
+    if qkv.dim() == 5:
+        heads = (1, 1, 1)
+    elif qkv.dim() == 4 and num_heads_q is not None:
+        heads_k = (qkv.shape[2] - num_heads_q) // 2
+        heads = (num_heads_q, heads_k, heads_k)
+    else:
+        raise ValueError(
+            f"qkv has shape {list(qkv.shape)}; pass [B, S, 3, H, D], or four dimensions and "
+            "num_heads_q"
+        )
+    if cos_k is None and sin_k is None:
+        return _rotate_parts(qkv, heads, (True, True, False), cos, sin, interleaved, seqlen_offsets)
+    cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
+    if not torch.compiler.is_dynamo_compiling():
+        # A fault in the second table must show before the first launch has written anything.
+        second = {"cos": cos_k, "sin": sin_k, "rotary_dim": 2 * cos_k.shape[-1]}
+        check_shapes((qkv,), {**second, "offset": seqlen_offsets, "inplace": True})
+    _rotate_parts(qkv, heads, (True, False, False), cos, sin, interleaved, seqlen_offsets)
+    return _rotate_parts(
+        qkv, heads, (False, True, False), cos_k, sin_k, interleaved, seqlen_offsets
+    )
+
+
+def apply_rotary_emb_kv_(
+    kv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+) -> Tensor:
+    """Rotate k in place in [B, S, 2, H, D]."""
+    return _rotate_parts(kv, (1, 1), (True, False), cos, sin, interleaved, seqlen_offsets)
+
+
+def _rotate_parts(
+    x: Tensor,
+    heads: tuple[int, ...],
+    rotate: tuple[bool, ...],
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    offset: int | Tensor,
+) -> Tensor:
+    return apply(
+        x,
+        fused=heads,
+        rotate=rotate,
+        cos=cos,
+        sin=sin,
+        rotary_dim=2 * cos.shape[-1],
+        offset=offset,
+        interleaved=interleaved,
+        inplace=True,
+    )

@@ -1,0 +1,65 @@
+"""vLLM's in-place rotary operators. `cos_sin_cache` [M, R] holds the cosines, then the sines."""
+
+from torch import Tensor
+
+from rope_jit._apply import apply
+from rope_jit.compat._common import flat_head_dim
+
+__all__ = ["fused_qk_norm_rope", "rotary_embedding"]
+
+
+def rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
+) -> None:
+    """Rotate `query` and `key`: the shape of `positions`, [T] or [B, S], then [H * D] or [H, D]."""
+    if key is not None and key.dim() != query.dim():
+        query, key = (
+            x.unflatten(-1, (-1, head_size)) if flat_head_dim(x, positions, head_size) else x
+            for x in (query, key)
+        )
+    apply(
+        *((query,) if key is None else (query, key)),
+        head_dim=flat_head_dim(query, positions, head_size),
+        table=cos_sin_cache,
+        positions=positions,
+        interleaved=not is_neox,
+        rotary_offset=rope_dim_offset,
+        conjugate=inverse,
+        inplace=True,
+    )
+
+
+def fused_qk_norm_rope(
+    qkv: Tensor,
+    num_heads_q: int,
+    num_heads_k: int,
+    num_heads_v: int,
+    head_dim: int,
+    eps: float,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    position_ids: Tensor,
+) -> None:
+    """Normalise each head of q and k in `qkv` [T, all heads * head_dim], and rotate them."""
+    apply(
+        qkv,
+        head_dim=head_dim,
+        fused=(num_heads_q, num_heads_k, num_heads_v),
+        rotate=(True, True, False),
+        norm="per_head",
+        norm_weight=(q_weight, k_weight, None),
+        norm_eps=eps,
+        table=cos_sin_cache,
+        positions=position_ids,
+        interleaved=not is_neox,
+        inplace=True,
+    )
