@@ -45,9 +45,8 @@ void drop_idle_parts(Call& call) {
   if (!busy.empty()) call.tensors = busy;
 }
 
-nb::tuple run(const nb::tuple& tensors, const nb::dict& options) {
+nb::tuple run(const nb::tuple& tensors, const Keywords& keywords) {
   const PyTorch& torch = pytorch();
-  const Keywords keywords(options);
   nb::tuple outputs = choose_outputs(torch, tensors, keywords);
   Call call = translate(torch, Access::memory, tensors, outputs, keywords);
   if (keywords.has(Key::fused) && item_of(outputs, 0).is(item_of(tensors, 0))) {
@@ -64,9 +63,10 @@ nb::tuple run(const nb::tuple& tensors, const nb::dict& options) {
 }
 
 nb::object run_if_plain(const nb::tuple& tensors, const nb::dict& options) {
-  if (!pytorch().is_plain(tensors, options)) return nb::none();
+  const Keywords keywords(options);
+  if (!pytorch().is_plain(tensors, keywords)) return nb::none();
   try {
-    return run(tensors, options);
+    return run(tensors, keywords);
   } catch (const Unreadable&) {
     return nb::none();
   }
@@ -135,11 +135,13 @@ void translate_exception(const std::exception_ptr& thrown, void* /*payload*/) {
 void bind_engine(nb::module_& module) {
   nb::register_exception_translator(translate_exception);
   module.attr("version") = version();
-  module.def("run", run);
+  module.def("run", [](const nb::tuple& tensors, const nb::dict& options) {
+    return run(tensors, Keywords(options));
+  });
   module.def("run_if_plain", run_if_plain);
   module.def("run_backward", run_backward);
   module.def("is_plain", [](const nb::tuple& tensors, const nb::dict& options) {
-    return pytorch().is_plain(tensors, options);
+    return pytorch().is_plain(tensors, Keywords(options));
   });
   module.def("choose_outputs", [](const nb::tuple& tensors, const nb::dict& options) {
     return choose_outputs(pytorch(), tensors, Keywords(options));

@@ -26,6 +26,24 @@ constexpr std::array<DTypeRow, 9> kDTypeRows{{
     {"torch.float8_e4m3fn", kDLFloat8_e4m3fn, 8, DType::fp8_e4m3},
 }};
 
+// Each question to a tensor costs about 0.1 us. Integers have neither gradients nor lazy views, and
+// only `table` may be complex.
+constexpr std::array kDataKeys{Key::cos,      Key::sin,         Key::table,     Key::angles,
+                               Key::matrices, Key::frequencies, Key::positions, Key::norm_weight,
+                               Key::out,      Key::out_scale};
+constexpr std::array kIndexKeys{Key::offset, Key::cu_seqlens, Key::grid, Key::origin, Key::slots};
+
+/// Tests a value that may be null, or each item if it is a sequence.
+template <class Test>
+bool every_item(nb::handle value, const Test& test) {
+  if (!value.is_valid()) return true;
+  if (!is_sequence(value)) return test(value);
+  for (std::size_t index = 0; index < length_of(value); ++index) {
+    if (!test(item_of(value, index))) return false;
+  }
+  return true;
+}
+
 template <class Matches>
 DType find_dtype(nb::handle tensor, std::string_view name, Matches matches) {
   const auto* row = std::ranges::find_if(kDTypeRows, matches);
@@ -71,7 +89,6 @@ PyTorch::PyTorch(nb::handle hooks) : hooks_(nb::borrow(hooks)) {
   exchange_ = find_exchange(hook("exchange_api")());
   tensor_type_ = torch.attr("Tensor");
   parameter_type_ = torch.attr("nn").attr("Parameter");
-  dtype_type_ = torch.attr("dtype");
   empty_like_ = torch.attr("empty_like");
   is_grad_enabled_ = torch.attr("is_grad_enabled");
   increment_version_ = torch.attr("_C").attr("_increment_version");
@@ -89,7 +106,7 @@ bool PyTorch::is_tensor(nb::handle value) const {
   return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
 }
 
-bool PyTorch::is_plain(const nb::tuple& tensors, const nb::dict& options) const {
+bool PyTorch::is_plain(const nb::tuple& tensors, const Keywords& keywords) const {
   for (std::size_t index = 0; index < length_of(interceptors_); ++index) {
     if (ask(item_of(interceptors_, index))) return false;
   }
@@ -97,40 +114,32 @@ bool PyTorch::is_plain(const nb::tuple& tensors, const nb::dict& options) const 
   if (PyLong_AsLong(level.ptr()) >= 0) return false;
 
   const bool grad_enabled = ask(is_grad_enabled_);
-  const auto is_plain_argument = [&](nb::handle value) {
-    if (!is_sequence(value)) return is_plain_value(value, grad_enabled);
-    for (std::size_t index = 0; index < length_of(value); ++index) {
-      if (!is_plain_value(item_of(value, index), grad_enabled)) return false;
-    }
-    return true;
-  };
-  if (!is_plain_argument(tensors)) return false;
-  PyObject* value = nullptr;
-  for (Py_ssize_t next = 0; PyDict_Next(options.ptr(), &next, nullptr, &value) != 0;) {
-    if (!is_plain_argument(value)) return false;
-  }
-  return true;
+  const auto plain_data = [&](nb::handle value) { return is_plain_data(value, grad_enabled); };
+  const auto plain_index = [&](nb::handle value) { return is_plain_index(value); };
+  const nb::handle table = keywords[Key::table];
+  return every_item(tensors, plain_data) &&
+         std::ranges::all_of(kDataKeys,
+                             [&](Key key) { return every_item(keywords[key], plain_data); }) &&
+         std::ranges::all_of(kIndexKeys,
+                             [&](Key key) { return every_item(keywords[key], plain_index); }) &&
+         !(table.is_valid() && is_tensor(table) && is_true(call_with(is_conj_, table)));
 }
 
-bool PyTorch::is_plain_value(nb::handle value, bool grad_enabled) const {
-  PyObject* object = value.ptr();
-  const nb::handle type = value.type();
-  if (!type.is(tensor_type_) && !type.is(parameter_type_)) {
-    return value.is_none() || PyLong_Check(object) || PyUnicode_Check(object) ||
-           PyFloat_CheckExact(object) || type.is(dtype_type_) || !is_array(value);
-  }
-  if (grad_enabled && is_true(checked(PyObject_GetAttr(object, requires_grad_name_.ptr())))) {
+bool PyTorch::is_exact_tensor(nb::handle value) const {
+  return value.type().is(tensor_type_) || value.type().is(parameter_type_);
+}
+
+bool PyTorch::is_plain_index(nb::handle value) const {
+  return is_exact_tensor(value) || value.is_none() || PyLong_Check(value.ptr()) ||
+         PyFloat_CheckExact(value.ptr()) || !is_array(value);
+}
+
+bool PyTorch::is_plain_data(nb::handle value, bool grad_enabled) const {
+  if (!is_exact_tensor(value)) return is_plain_index(value);
+  if (grad_enabled && is_true(checked(PyObject_GetAttr(value.ptr(), requires_grad_name_.ptr())))) {
     return false;
   }
-  // Each question costs more than reading the dtype, and only one of them applies to real tensors.
-  DLTensor view{};
-  if (exchange_ != nullptr && exchange_->dltensor_from_py_object_no_sync(object, &view) != 0) {
-    PyErr_Clear();
-    return false;
-  }
-  const bool may_be_complex = exchange_ == nullptr || view.dtype.code == kDLComplex;
-  return !(may_be_complex && is_true(call_with(is_conj_, value))) &&
-         !is_true(call_with(is_neg_, value));
+  return !is_true(call_with(is_neg_, value));
 }
 
 void PyTorch::read(nb::handle value, std::string_view name, Access access, Tensor& tensor) const {

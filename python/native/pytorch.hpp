@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "python/native/values.hpp"
+#include "python/native/keywords.hpp"
 #include "ropejit/runtime.hpp"
 
 namespace ropejit::python {
@@ -32,7 +32,7 @@ class PyTorch {
 
   /// True when neither autograd, a tracer, a mode nor a subclass needs to see the call, and every
   /// tensor's memory holds its values.
-  [[nodiscard]] bool is_plain(const nb::tuple& tensors, const nb::dict& options) const;
+  [[nodiscard]] bool is_plain(const nb::tuple& tensors, const Keywords& keywords) const;
 
   /// Fills the default-constructed `tensor`. One of no dimensions gets the shape [1].
   void read(nb::handle value, std::string_view name, Access access, Tensor& tensor) const;
@@ -49,7 +49,9 @@ class PyTorch {
   [[nodiscard]] nb::object hook(const char* name) const { return hooks_.attr(name); }
 
  private:
-  [[nodiscard]] bool is_plain_value(nb::handle value, bool grad_enabled) const;
+  [[nodiscard]] bool is_exact_tensor(nb::handle value) const;
+  [[nodiscard]] bool is_plain_index(nb::handle value) const;
+  [[nodiscard]] bool is_plain_data(nb::handle value, bool grad_enabled) const;
   void read_exchanged(nb::handle value, std::string_view name, Tensor& tensor) const;
   void read_described(nb::handle value, std::string_view name, Access access, Tensor& tensor) const;
 
@@ -57,7 +59,6 @@ class PyTorch {
   const DLPackExchangeAPI* exchange_ = nullptr;  ///< Null before PyTorch 2.10.
   nb::object tensor_type_;
   nb::object parameter_type_;
-  nb::object dtype_type_;
   nb::object empty_like_;
   nb::object is_grad_enabled_;
   nb::object increment_version_;

@@ -5,12 +5,21 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils.dlpack import from_dlpack
 from typing_extensions import Unpack
 
 from rope_jit._autograd import run_observed
 from rope_jit._native import run_if_plain
 from rope_jit._operators import call_operator
-from rope_jit._options import AnyOptions, Options, Tensors, destinations, map_values
+from rope_jit._options import (
+    AnyOptions,
+    Options,
+    Tensors,
+    destinations,
+    map_values,
+    tensor_options,
+    without,
+)
 
 
 @overload
@@ -83,27 +92,32 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
     Raises:
         ValueError, TypeError: For wrong input, before anything is written.
     """
-    if is_dynamo_compiling():
-        outputs = call_operator(tensors, options)
-    else:
-        outputs = run_if_plain(tensors, options) or _run_general(tensors, options)
+    outputs = dispatch(tensors, options)
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def dispatch(tensors: Tensors, options: AnyOptions) -> Tensors:
+    """Do what `apply` does, by the quickest way that hides nothing from PyTorch."""
+    if is_dynamo_compiling():
+        return call_operator(tensors, options)
+    return run_if_plain(tensors, options) or _run_general(tensors, options)
 
 
 def _run_general(tensors: Tensors, options: AnyOptions) -> Tensors:
     given = destinations(tensors, options)
-    tensors, options = tuple(map(_as_tensor, tensors)), map_values(options, _as_tensor)
+    tensors = tuple(map(_as_tensor, tensors))
+    options = without(options) | map_values(tensor_options(options), _as_tensor)
     for x in tensors:
         if not isinstance(x, Tensor):
             raise TypeError(f"each positional argument must be a tensor, not {type(x).__name__}")
     # An export or a trace must hold the operator, not the autograd function around it.
     tracing = torch.compiler.is_compiling() or torch._C._is_tracing()
     outputs = (call_operator if tracing else run_observed)(tensors, options)
-    return tuple(new if out is None else out for new, out in zip(outputs, given, strict=True))
+    return tuple([new if out is None else out for new, out in zip(outputs, given, strict=True)])
 
 
 def _as_tensor(value: Any) -> Any:
     """View an array of another DLPack library, such as NumPy or CuPy, as a tensor."""
     if not isinstance(value, Tensor) and hasattr(value, "__dlpack__"):
-        return torch.from_dlpack(value)
+        return from_dlpack(value)
     return value

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from rope_jit._options import (
     DESTINATION,
     NEW_OUTPUT,
     AnyOptions,
+    OptionalTensors,
     Tensors,
     count_operands,
     destinations,
@@ -21,9 +23,9 @@ from rope_jit._options import (
     named_tensors,
     norm_weights,
     rotated,
+    tensor_options,
     without,
 )
-from rope_jit._schema import OptionalTensors, decode
 
 _NORM = ("norm", "norm_weight", "norm_eps", "norm_offset")
 _SAVED = object()
@@ -83,8 +85,9 @@ def _track(tensors: Tensors, options: AnyOptions) -> Tensors:
             result if out is None else _copy(result, out)
             for result, out in zip(results, given, strict=True)
         )
-    weights = norm_weights(options, count_operands(tensors, options))
-    return tuple(_Rotation.apply(options, len(tensors), False, *tensors, *weights))
+    normed = options.get("norm") is not None
+    weights = norm_weights(options, count_operands(tensors, options)) if normed else ()
+    return _record(options, len(tensors), False, *tensors, *weights)
 
 
 def _copy(result: Tensor, out: Tensor) -> Tensor:
@@ -102,7 +105,7 @@ def _track_in_place(tensors: Tensors, options: AnyOptions) -> Tensors:
     for index, x in enumerate(tensors):
         own = rotates if len(tensors) == 1 else [rotates[index]]
         if x.requires_grad and any(own):
-            _Rotation.apply({**options, "rotate": own}, 1, True, x)
+            _record({**options, "rotate": own}, 1, True, x)
     return tensors
 
 
@@ -148,7 +151,7 @@ class _Rotation(torch.autograd.Function):
         wanted = ctx.needs_input_grad[3:]
         if count > 1:
             ctx.mark_non_differentiable(
-                *(out for i, out in enumerate(outputs) if not (wanted[i] or wanted[count + i]))
+                *(out for i, out in enumerate(outputs) if not any(wanted[i::count]))
             )
         ctx.inputs = [
             (x.shape, x.dtype, None if out.shape == x.shape else _count_heads(x, options))
@@ -156,8 +159,9 @@ class _Rotation(torch.autograd.Function):
         ]
         # Tensors go through save_for_backward, so that autograd notices when one is overwritten.
         kept = without(options, *DESTINATION, *NEW_OUTPUT, "norm_weight")
-        ctx.options = map_values(kept, lambda value: _SAVED if isinstance(value, Tensor) else value)
-        tables = [tensor for _, tensor in named_tensors(kept)]
+        holders = tensor_options(kept)
+        ctx.options = kept | map_values(holders, lambda v: _SAVED if isinstance(v, Tensor) else v)
+        tables = [tensor for _, tensor in named_tensors(holders)]
         ctx.save_for_backward(*tables, *((*tensors, *weights) if "norm" in kept else ()))
         return outputs
 
@@ -180,6 +184,9 @@ class _Rotation(torch.autograd.Function):
                 results = [next(found, None) if x is not None else None for x in inputs]
         results += [None] * (len(wanted) - len(results))
         return None, None, None, *(r if w else None for r, w in zip(results, wanted, strict=True))
+
+
+_record: Callable[..., Tensors] = _Rotation.apply
 
 
 def _transpose(
@@ -214,14 +221,16 @@ def _differentiable_norm_backward(
     in_fp32 = [(shape, torch.float32, heads) for shape, _, heads in inputs]
     unrotated = _transpose(grads, in_fp32, without(options, *_NORM), (True,) * len(grads))
     # Aliases keep apart the gradients of a tensor that is passed twice.
-    aliases = [x if x is None else x.view_as(x) for x in (*tensors, *options["norm_weight"])]
+    aliases: list[Any] = [
+        x if x is None else x.view_as(x) for x in (*tensors, *options["norm_weight"])
+    ]
     normalised = _normalise(tuple(aliases[: len(tensors)]), aliases[len(tensors) :], options)
     pairs = [(y, grad) for y, grad in zip(normalised, unrotated, strict=True) if y.requires_grad]
     found = iter(
         torch.autograd.grad(
             [y for y, _ in pairs],
             [x for x, needed in zip(aliases, wanted, strict=True) if needed],
-            [grad for _, grad in pairs],  # type: ignore[misc]
+            [grad for _, grad in pairs],
             create_graph=True,
         )
     )
@@ -235,7 +244,7 @@ def _normalise(tensors: Tensors, weights: OptionalTensors, options: AnyOptions) 
     ]
     first_head = dimension_names(parts[0], options.get("layout"), None).index("h")
     if fused is not None:
-        parts = list(parts[0].split(list(fused), first_head))  # type: ignore[no-untyped-call]
+        parts = list(parts[0].split(list(fused), first_head))
     for index, rotates in enumerate(rotated(options, len(parts))):
         if rotates:
             parts[index] = _rms_norm(parts[index], weights[index], options)
@@ -248,44 +257,36 @@ def _rms_norm(x: Tensor, weight: Tensor | None, options: AnyOptions) -> Tensor:
     letters = "d" if options["norm"] == "per_head" else "hd"
     names = dimension_names(x, options.get("layout"), None)
     dims = [dim for dim, name in enumerate(names) if name in letters]
-    y = x * torch.rsqrt(x.square().mean(dims, keepdim=True) + options.get("norm_eps", 1e-6))
+    y: Tensor = x * torch.rsqrt(x.square().mean(dims, keepdim=True) + options.get("norm_eps", 1e-6))
     if weight is None:
         return y
     shape = [size if dim in dims else 1 for dim, size in enumerate(x.shape)]
-    return y * (weight.float().reshape(shape) + options.get("norm_offset", 0.0))
+    offset: float = options.get("norm_offset", 0.0)
+    return y * (weight.float().reshape(shape) + offset)
 
 
-def _autograd_kernel(
-    operator: Any, tensors: Tensors, options: AnyOptions, *arguments: Any, **keywords: Any
-) -> Any:
+def _autograd_kernel(operator: Any, decode: Callable[..., Any], *arguments: Any) -> Any:
+    tensors, options = decode(*arguments)
     # Compiled code comes this way on every call; the short cut saves it a second dispatch.
-    if outputs := _native.run_if_plain(tensors, options):
-        return outputs
-    if _needs_gradient(tensors, options):
-        return _track(tensors, options)
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments, **keywords)
-
-
-def _apply_autograd(
-    operator: Any, tensors: list[Tensor], weights: Any, scales: Any, **keywords: Any
-) -> list[Tensor]:
-    call = tuple(tensors), decode(weights, scales, keywords)
-    return list(_autograd_kernel(operator, *call, tensors, weights, scales, **keywords))
-
-
-def _apply_into_autograd(operator: Any, *arguments: Any, **keywords: Any) -> None:
-    call = _operators.decode_into(*arguments, **keywords)
-    _autograd_kernel(operator, *call, *arguments, **keywords)
+    outputs = _native.run_if_plain(tensors, options)
+    if outputs is None:
+        if not _needs_gradient(tensors, options):
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator(*arguments)
+        outputs = _track(tensors, options)
+    return None if "out" in options else list(outputs)
 
 
 def _register() -> None:
-    library: Any = _operators.LIBRARY
-    for name, kernel in (("apply", _apply_autograd), ("apply_into", _apply_into_autograd)):
+    decoders: dict[str, Callable[..., Any]] = {
+        "apply": _operators.decode_apply,
+        "apply_into": _operators.decode_into,
+    }
+    for name, decode in decoders.items():
         for overload in _operators.OVERLOADS:
             operator = getattr(getattr(torch.ops.rope_jit, name), overload)
-            bound = functools.partial(kernel, operator)
-            library.impl(_operators.qualified(name, overload), bound, "Autograd")
+            kernel = functools.partial(_autograd_kernel, operator, decode)
+            _operators.LIBRARY.impl(_operators.qualified(name, overload), kernel, "Autograd")
 
 
 _register()

@@ -5,6 +5,7 @@ rope_jit::backward is the backward under a norm. Their autograd kernels are in _
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from rope_jit import _hooks, _native
 from rope_jit._options import (
     NEW_OUTPUT,
     AnyOptions,
+    OptionalTensors,
     Tensors,
     count_operands,
     destinations,
@@ -23,9 +25,9 @@ from rope_jit._options import (
     norm_weights,
     without,
 )
-from rope_jit._schema import SCHEMA, OptionalTensors, decode, encode
+from rope_jit._schema import SCHEMA, decode, encode
 
-LIBRARY = torch.library.Library("rope_jit", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY = torch.library.Library("rope_jit", "DEF")
 
 # A grid on the host is read at the launch, so a CUDA graph would keep its first values. Such calls
 # go to an overload that tells torch.compile to leave them out of its graphs.
@@ -38,22 +40,20 @@ def call_operator(tensors: Tensors, options: AnyOptions) -> Tensors:
     """Do what `apply` does, through PyTorch's dispatcher. Dynamo traces this."""
     given = destinations(tensors, options)
     if all(out is None for out in given):
-        weights, scales, keywords = encode(tensors, options)
         operator = _overload(torch.ops.rope_jit.apply, tensors, options)
-        return tuple(operator(list(tensors), weights, scales, **keywords))
+        return tuple(operator(list(tensors), *encode(options)))
 
-    outputs = complete_outputs(tensors, given, options)
+    outputs = _complete_outputs(tensors, given, options)
     if any(out is None for out in given):
         options = without(options, *NEW_OUTPUT)
     # Passing a tensor as both input and output would make the compiler copy it.
     inputs = [None if x is out else x for x, out in zip(tensors, outputs, strict=True)]
-    weights, scales, keywords = encode(tensors, options)
     operator = _overload(torch.ops.rope_jit.apply_into, tensors, options)
-    operator(list(outputs), inputs, weights, scales, **keywords)
+    operator(list(outputs), inputs, *encode(options))
     return outputs
 
 
-def complete_outputs(tensors: Tensors, given: OptionalTensors, options: AnyOptions) -> Tensors:
+def _complete_outputs(tensors: Tensors, given: OptionalTensors, options: AnyOptions) -> Tensors:
     """Return `given` with a new tensor for each None."""
     count = len(tensors)
     dtypes, heads = for_each(options, "out_dtype", count), for_each(options, "out_heads", count)
@@ -70,9 +70,8 @@ def norm_backward(
     """Return the gradients of `tensors`, then if asked those of the weights that are given."""
     if not grads[0].is_meta and _native.is_plain(grads + tensors, options):
         return _run_backward(grads, tensors, options, weight_grads)
-    weights, scales, keywords = encode(tensors, options)
     operator = _overload(torch.ops.rope_jit.backward, tensors, options)
-    return list(operator(list(grads), list(tensors), weight_grads, weights, scales, **keywords))
+    return list(operator(list(grads), list(tensors), weight_grads, *encode(options)))
 
 
 def check_shapes(tensors: Tensors, options: AnyOptions) -> Tensors:
@@ -87,13 +86,17 @@ def check_shapes(tensors: Tensors, options: AnyOptions) -> Tensors:
     return outputs
 
 
+def decode_apply(tensors: Sequence[Tensor], *encoded: Any) -> tuple[Tensors, AnyOptions]:
+    """Return the tensors and options that the arguments of rope_jit::apply stand for."""
+    return tuple(tensors), decode(*encoded)
+
+
 def decode_into(
-    outputs: Sequence[Tensor], inputs: OptionalTensors, *lists: OptionalTensors, **keywords: Any
+    outputs: Sequence[Tensor], inputs: OptionalTensors, *encoded: Any
 ) -> tuple[Tensors, AnyOptions]:
-    """Return the tensors and options that the arguments of apply_into stand for."""
-    tensors = tuple(out if x is None else x for x, out in zip(inputs, outputs, strict=True))
-    weights, scales = lists
-    return tensors, {**decode(weights, scales, keywords), "out": outputs}
+    """Return the tensors and options that the arguments of rope_jit::apply_into stand for."""
+    tensors = tuple([out if x is None else x for x, out in zip(inputs, outputs, strict=True)])
+    return tensors, {**decode(*encoded), "out": outputs}
 
 
 def _overload(packet: Any, tensors: Tensors, options: AnyOptions) -> Any:
@@ -138,36 +141,25 @@ def _run_backward(
     return [*of_inputs, *(grad for grad in of_weights if grad is not None)]
 
 
-def _apply_kernel(run: Runner) -> Callable[..., list[Tensor]]:
-    def kernel(
-        tensors: list[Tensor], weights: OptionalTensors, scales: OptionalTensors, **keywords: Any
-    ) -> list[Tensor]:
-        return list(run(tuple(tensors), decode(weights, scales, keywords)))
-
-    return kernel
+def _apply_kernel(run: Runner, *arguments: Any) -> list[Tensor]:
+    return list(run(*decode_apply(*arguments)))
 
 
-def _apply_into_kernel(run: Runner) -> Callable[..., None]:
-    def kernel(*arguments: Any, **keywords: Any) -> None:
-        run(*decode_into(*arguments, **keywords))
-
-    return kernel
+def _apply_into_kernel(run: Runner, *arguments: Any) -> None:
+    run(*decode_into(*arguments))
 
 
 def _backward_kernel(
-    grads: list[Tensor], tensors: list[Tensor], weight_grads: bool, *lists: Any, **keywords: Any
+    grads: list[Tensor], tensors: list[Tensor], weight_grads: bool, *encoded: Any
 ) -> list[Tensor]:
-    options = _resolve_options(decode(lists[0], lists[1], keywords))
-    return _run_backward(
-        tuple(map(_resolve, grads)), tuple(map(_resolve, tensors)), options, weight_grads
-    )
+    resolved = tuple(map(_resolve, grads)), tuple(map(_resolve, tensors))
+    return _run_backward(*resolved, _resolve_options(decode(*encoded)), weight_grads)
 
 
 def _backward_fake(
-    grads: list[Tensor], tensors: list[Tensor], weight_grads: bool, *lists: Any, **keywords: Any
+    grads: list[Tensor], tensors: list[Tensor], weight_grads: bool, *encoded: Any
 ) -> list[Tensor]:
-    options = decode(lists[0], lists[1], keywords)
-    of_inputs, of_weights = _new_gradients(tuple(tensors), options, weight_grads)
+    of_inputs, of_weights = _new_gradients(tuple(tensors), decode(*encoded), weight_grads)
     return [*of_inputs, *(grad for grad in of_weights if grad is not None)]
 
 
@@ -179,32 +171,31 @@ def qualified(name: str, overload: str) -> str:
 def _define(
     name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
-    library: Any = LIBRARY
     for overload in OVERLOADS:
         tags = [torch.Tag.pt2_compliant_tag]
         if overload == "host_grid" and hasattr(torch.Tag, "cudagraph_unsafe"):
             tags.append(torch.Tag.cudagraph_unsafe)
         full_name = qualified(name, overload)
-        library.define(full_name + signature, tags=tags)
+        LIBRARY.define(full_name + signature, tags=tags)
         for backend in ("CPU", "CUDA"):
-            library.impl(full_name, kernel, backend)
+            LIBRARY.impl(full_name, kernel, backend)
         # The kernels resolve lazy views themselves: PyTorch's fallback misses some lists.
         for lazy in ("Conjugate", "Negative"):
-            library.impl(full_name, torch.library.fallthrough_kernel, lazy)
-        torch.library.register_fake(f"rope_jit::{full_name}", fake, lib=library)
+            LIBRARY.impl(full_name, torch.library.fallthrough_kernel, lazy)
+        torch.library.register_fake(f"rope_jit::{full_name}", fake, lib=LIBRARY)
 
 
 _define(
     "apply",
     f"(Tensor[] tensors, {SCHEMA}) -> Tensor[]",
-    _apply_kernel(_run),
-    _apply_kernel(check_shapes),
+    partial(_apply_kernel, _run),
+    partial(_apply_kernel, check_shapes),
 )
 _define(
     "apply_into",
     f"(Tensor(a!)[] outputs, Tensor?[] inputs, {SCHEMA}) -> ()",
-    _apply_into_kernel(_run),
-    _apply_into_kernel(check_shapes),
+    partial(_apply_into_kernel, _run),
+    partial(_apply_into_kernel, check_shapes),
 )
 _define(
     "backward",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 Tensors = tuple[Tensor, ...]
+OptionalTensors = list[Tensor | None]
 AnyOptions = Mapping[str, Any]
 
 
@@ -57,7 +58,9 @@ class Options(TypedDict, total=False):
     to_slots: bool | Sequence[bool] | None
 
 
-NAMES = tuple(Options.__annotations__)
+_MAY_HOLD_TENSORS = frozenset(
+    name for name, kind in Options.__annotations__.items() if "Tensor" in str(kind)
+)
 NEW_OUTPUT = ("out_dtype", "out_heads", "out_layout")
 DESTINATION = ("inplace", "out")
 
@@ -87,7 +90,7 @@ def rotated(options: AnyOptions, count: int) -> list[bool]:
     return [flag is None or bool(flag) for flag in for_each(options, "rotate", count)]
 
 
-def norm_weights(options: AnyOptions, count: int) -> list[Tensor | None]:
+def norm_weights(options: AnyOptions, count: int) -> OptionalTensors:
     """Return each operand's weight. A single one is meant for those that have a norm."""
     weight = options.get("norm_weight")
     if isinstance(weight, Tensor):
@@ -95,7 +98,7 @@ def norm_weights(options: AnyOptions, count: int) -> list[Tensor | None]:
     return for_each(options, "norm_weight", count)
 
 
-def destinations(tensors: Tensors, options: AnyOptions) -> list[Tensor | None]:
+def destinations(tensors: Tensors, options: AnyOptions) -> OptionalTensors:
     """Return for each tensor the existing one that takes its result, or None."""
     out = options.get("out")
     if options.get("inplace"):
@@ -117,11 +120,18 @@ def map_values(options: AnyOptions, convert: Callable[[Any], Any]) -> dict[str, 
     }
 
 
+def tensor_options(options: AnyOptions) -> dict[str, Any]:
+    """Return the options that are set and may hold tensors."""
+    return {
+        k: value for k, value in options.items() if k in _MAY_HOLD_TENSORS and value is not None
+    }
+
+
 def named_tensors(options: AnyOptions) -> list[tuple[str, Tensor]]:
     """Return the tensors among the options, in the order in which `map_values` meets them."""
     return [
         (name, item)
-        for name, value in options.items()
+        for name, value in tensor_options(options).items()
         for item in (value if isinstance(value, (tuple, list)) else (value,))
         if isinstance(item, Tensor)
     ]

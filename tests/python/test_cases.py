@@ -10,6 +10,9 @@ from oracle import engine_calls
 
 pytestmark = pytest.mark.parametrize("name", CASES)
 
+# Without gradients only calls that write existing tensors compile to something else.
+WRITING = ("one_buffer", "cache_slices", "lightllm", "flash_attn_qkv", "vllm", "flashinfer_ids")
+
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_values_and_gradients_match_the_formula(name, device, dtype):
@@ -36,13 +39,13 @@ def test_second_derivatives_match_the_formula(name, device):
         assert (actual - wanted).abs().max() <= 1e-4 * wanted.abs().max()
 
 
-@pytest.mark.parametrize("requires_grad", [False, True], ids=["inference", "training"])
-def test_compiles_whole_with_dynamic_shapes(name, device, requires_grad):
+def test_compiles_whole_with_dynamic_shapes(name, device):
     torch.compiler.reset()
     case = CASES[name](device)
-    inputs = case.inputs(device, requires_grad=requires_grad)
     compiled = torch.compile(case.ours, fullgraph=True, dynamic=True, backend="aot_eager")
-    case.check(inputs, compiled(*inputs))
+    for requires_grad in (True, False) if any(part in name for part in WRITING) else (True,):
+        inputs = case.inputs(device, requires_grad=requires_grad)
+        case.check(inputs, compiled(*inputs))
 
 
 def test_meta_tensors_get_the_shapes_and_strides_of_real_ones(name):

@@ -24,7 +24,7 @@ def uploaded(table: Tensor, name: str, x: Tensor) -> Tensor:
 
 def flat_head_dim(x: Tensor, positions: Tensor, head_size: int) -> int | None:
     """Return the option `head_dim` for an `x` that ends in either [H * D] or [H, D]."""
-    if x.dim() == positions.dim() + 1:
+    if x.ndim == positions.ndim + 1:
         return head_size
     if x.shape[-1] != head_size:
         raise ValueError(f"head_size is {head_size}, but a tensor has shape {list(x.shape)}")

@@ -71,15 +71,17 @@ def apply_rotary_emb_qkv_(
         )
     if cos_k is None and sin_k is None:
         return _rotate_parts(qkv, heads, (True, True, False), cos, sin, interleaved, seqlen_offsets)
-    cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
+    first = (True, False, False), cos, sin
+    second = (False, True, False), cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
+    # A fault in either table must show before anything is written. So the second one's shapes are
+    # checked ahead, and the shorter one, which the positions would outrun first, goes first.
+    if second[1].shape[0] < cos.shape[0]:
+        first, second = second, first
     if not torch.compiler.is_dynamo_compiling():
-        # A fault in the second table must show before the first launch has written anything.
-        second = {"cos": cos_k, "sin": sin_k, "rotary_dim": 2 * cos_k.shape[-1]}
-        check_shapes((qkv,), {**second, "offset": seqlen_offsets, "inplace": True})
-    _rotate_parts(qkv, heads, (True, False, False), cos, sin, interleaved, seqlen_offsets)
-    return _rotate_parts(
-        qkv, heads, (False, True, False), cos_k, sin_k, interleaved, seqlen_offsets
-    )
+        tables = {"cos": second[1], "sin": second[2], "rotary_dim": 2 * second[1].shape[-1]}
+        check_shapes((qkv,), {**tables, "inplace": True})
+    _rotate_parts(qkv, heads, *first, interleaved, seqlen_offsets)
+    return _rotate_parts(qkv, heads, *second, interleaved, seqlen_offsets)
 
 
 def apply_rotary_emb_kv_(

@@ -1,8 +1,10 @@
 """vLLM's in-place rotary operators. `cos_sin_cache` [M, R] holds the cosines, then the sines."""
 
+import torch
 from torch import Tensor
 
-from rope_jit._apply import apply
+from rope_jit._apply import apply, dispatch
+from rope_jit._options import Options
 from rope_jit.compat._common import flat_head_dim
 
 __all__ = ["fused_qk_norm_rope", "rotary_embedding"]
@@ -19,21 +21,18 @@ def rotary_embedding(
     inverse: bool = False,
 ) -> None:
     """Rotate `query` and `key`: the shape of `positions`, [T] or [B, S], then [H * D] or [H, D]."""
-    if key is not None and key.dim() != query.dim():
-        query, key = (
-            x.unflatten(-1, (-1, head_size)) if flat_head_dim(x, positions, head_size) else x
-            for x in (query, key)
-        )
-    apply(
-        *((query,) if key is None else (query, key)),
-        head_dim=flat_head_dim(query, positions, head_size),
-        table=cos_sin_cache,
-        positions=positions,
-        interleaved=not is_neox,
-        rotary_offset=rope_dim_offset,
-        conjugate=inverse,
-        inplace=True,
-    )
+    if key is not None and key.ndim != query.ndim:
+        query, key = _by_heads(query, positions, head_size), _by_heads(key, positions, head_size)
+    options: Options = {
+        "head_dim": flat_head_dim(query, positions, head_size),
+        "table": cos_sin_cache,
+        "positions": positions,
+        "interleaved": not is_neox,
+        "rotary_offset": rope_dim_offset,
+        "conjugate": inverse,
+        "inplace": True,
+    }
+    dispatch((query,) if key is None else (query, key), options)
 
 
 def fused_qk_norm_rope(
@@ -63,3 +62,9 @@ def fused_qk_norm_rope(
         interleaved=not is_neox,
         inplace=True,
     )
+
+
+def _by_heads(x: Tensor, positions: Tensor, head_size: int) -> Tensor:
+    if flat_head_dim(x, positions, head_size) is None:
+        return x
+    return torch.unflatten(x, -1, (-1, head_size))

@@ -1,0 +1,129 @@
+"""Gradients are right or refused; the values of each option's are in test_cases.py."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+from oracle import angle_table, assert_within_bound, engine_calls, polar, rms_norm, rotate
+from rope_jit import apply
+from rope_jit.compat import ixformer
+
+ANGLES = angle_table(8, 4)
+TABLE = polar(ANGLES)
+
+
+def leaf(*shape, device="cpu"):
+    return torch.randn(*(shape or (2, 8, 3, 8)), device=device, requires_grad=True)
+
+
+def test_overwriting_what_another_backward_needs_raises():
+    y = leaf().exp()
+    apply(y, table=TABLE, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_overwriting_a_table_before_the_backward_raises():
+    table = TABLE.clone()
+    y = apply(leaf(), table=table)
+    table.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_the_expanded_gradient_of_a_sum_is_only_read(device):
+    x, angles = leaf(device=device), ANGLES.to(device)
+    one = torch.ones((), device=device)
+    apply(x * 1, table=polar(angles), inplace=True).sum().backward(one)
+    assert one == 1
+    assert_within_bound(x.grad, rotate(torch.ones_like(x).double(), -angles))
+
+
+@pytest.mark.parametrize("norm", [None, "per_head"])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:1], lambda x: (x * 1).chunk(2)[0]])
+def test_what_autograd_cannot_overwrite_is_refused_untouched(view, norm):
+    x = view(leaf())
+    q = torch.randn(x.shape)
+    originals = q.clone(), x.detach().clone()
+    with pytest.raises(RuntimeError, match="in place"):
+        apply(q, x, table=TABLE, norm=norm, inplace=True)
+    assert all(map(torch.equal, (q, x), originals))
+
+
+def test_an_output_of_the_wrong_shape_is_refused_and_not_broadcast():
+    with pytest.raises(ValueError, match="batch 2"):
+        apply(leaf(1, 8, 3, 8), table=TABLE, out=torch.empty(2, 8, 3, 8))
+
+
+def test_overwritten_values_get_no_gradient():
+    old = leaf()
+    out = apply(torch.randn(old.shape), table=TABLE, out=old * 1)
+    out.sum().backward()
+    assert not old.grad.any()
+
+
+def test_only_tensors_that_want_a_gradient_get_one():
+    k = leaf()
+    q_out, k_out = apply(k.detach(), k, table=TABLE, rotate=(False, True))
+    assert not q_out.requires_grad
+    k_out.sum().backward()
+    assert_within_bound(k.grad, rotate(torch.ones_like(k).double(), -ANGLES))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_shared_weight_alone_gets_the_sum_of_its_gradients(device, create_graph):
+    q, k, grad = torch.randn(3, 2, 8, 3, 8, device=device)
+    weight, angles = leaf(8, device=device), ANGLES.to(device)
+    outputs = apply(q, k, table=polar(angles), norm="per_head", norm_weight=weight)
+    (found,) = torch.autograd.grad(outputs, weight, (grad, grad), create_graph=create_graph)
+    expected = ((rms_norm(q.double()) + rms_norm(k.double())) * rotate(grad.double(), -angles)).sum(
+        (0, 1, 2)
+    )
+    assert_within_bound(found, expected, 2.0**-18)
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_the_split_backward_is_one_launch_into_one_tensor():
+    mixed = leaf(8, 2, 2, 5, 8)
+    outputs = ixformer.fused_apply_split_rotary_pos_emb(mixed, torch.randn(8, 1, 1, 8))
+    grads, before = [torch.randn_like(y) for y in outputs], engine_calls()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.autograd.grad(outputs, mixed, grads)
+    assert engine_calls() == before + 1
+    assert not {"aten::copy_", "aten::cat", "aten::add"} & {e.name for e in profile.events()}
+
+
+def test_checkpointing_recomputes_the_call():
+    x = leaf()
+    y = checkpoint(lambda t: apply(t, table=TABLE, norm="per_head"), x, use_reentrant=False)
+    grad, exact = torch.randn_like(y), x.double()
+    (expected,) = torch.autograd.grad(rotate(rms_norm(exact), ANGLES), exact, grad.double())
+    assert_within_bound(torch.autograd.grad(y, x, grad)[0], expected, 2.0**-18)
+
+
+def test_gradients_that_do_not_exist_are_refused():
+    cache, slots = torch.empty(1, 16, 3, 8), torch.arange(16)
+    with pytest.raises(ValueError, match="angles requires a gradient"):
+        apply(leaf().detach(), angles=leaf(8, 4))
+    with pytest.raises(ValueError, match="angles requires a gradient"):
+        ixformer.fused_apply_split_rotary_pos_emb(leaf(8, 2, 2, 3, 8), leaf(8, 1, 1, 8))
+    with pytest.raises(ValueError, match="slots has no gradient"):
+        apply(leaf(), table=TABLE, out=cache, slots=slots)
+    with pytest.raises(ValueError, match="FP8 output has no gradient"):
+        apply(leaf(), table=TABLE, out_dtype=torch.float8_e4m3fn)
+    with torch.no_grad():
+        assert not apply(leaf(), angles=leaf(8, 4)).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_forward_mode_and_torch_func_are_refused():
+    x = leaf().detach()
+    with forward_ad.dual_level():
+        assert_within_bound(apply(x, table=TABLE), rotate(x.double(), ANGLES))
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            apply(forward_ad.make_dual(x, x), table=TABLE)
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda t: apply(t, table=TABLE).sum())(x)
+    with pytest.raises(RuntimeError, match="Batching rule not implemented for rope_jit"):
+        torch.vmap(lambda t: apply(t, table=TABLE))(x)
