@@ -9,7 +9,7 @@
 
 #include <fmt/format.h>
 
-#include "models/refuse.hpp"
+#include "base/fail.hpp"
 #include "ropejit/model.hpp"
 
 namespace ropejit::models {
@@ -112,9 +112,8 @@ std::filesystem::path locate_config(const std::filesystem::path& path) {
        {"transformer/config.json", "config.json", "high_noise_model/config.json"}) {
     if (std::filesystem::exists(folder / name, unreadable)) return folder / name;
   }
-  throw Error(ErrorCode::io_failed,
-              fmt::format("found no config.json or transformer/config.json for {}; name the file",
-                          path.string()));
+  fail(ErrorCode::io_failed,
+       "found no config.json or transformer/config.json for {}; name the file", path.string());
 }
 
 std::string read_config(const std::filesystem::path& file) {
@@ -127,9 +126,8 @@ std::string read_config(const std::filesystem::path& file) {
   }
   if (!stream && !stream.eof()) {
     const std::string cause = std::generic_category().message(errno);
-    throw Error(ErrorCode::io_failed,
-                fmt::format("cannot read {}: {}; name a local config.json or its folder",
-                            file.string(), cause));
+    fail(ErrorCode::io_failed, "cannot read {}: {}; name a local config.json or its folder",
+         file.string(), cause);
   }
   return bytes;
 }

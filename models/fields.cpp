@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "models/refuse.hpp"
+#include "base/fail.hpp"
 
 namespace ropejit::models {
 namespace {

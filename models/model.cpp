@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstddef>
 #include <string>
 #include <utility>
@@ -10,10 +9,12 @@
 
 #include <fmt/ranges.h>
 
+#include "base/fail.hpp"
+#include "base/text.hpp"
 #include "models/config_text.hpp"
 #include "models/families.hpp"
 #include "models/fields.hpp"
-#include "models/refuse.hpp"
+#include "models/option.hpp"
 #include "models/rope.hpp"
 
 // From a config to its towers, and from a tower to its layer types.
@@ -32,10 +33,10 @@ Tower make_tower(const Field& config, const std::string& type, const RopeOptions
   if (options.pairing) return {config, type, find_family(".unknown")};
   const std::string problem = type.empty() ? "the config has no model_type or _class_name"
                                            : fmt::format("model type {} is unknown", shown(type));
-  throw Error(ErrorCode::unsupported,
-              fmt::format("{}, so the pairing of its channels is too; pass {}, or name a known "
-                          "type that it follows with {}",
-                          problem, "--pairing (Python: interleaved=)", option("model_type")));
+  fail(ErrorCode::unsupported,
+       "{}, so the pairing of its channels is too; pass {}, or name a known "
+       "type that it follows with {}",
+       problem, "--pairing (Python: interleaved=)", option("model_type"));
 }
 
 // Wan's own format has both fields, and a task such as "t2v" for its model_type.
@@ -44,10 +45,8 @@ std::string root_type(const Field& root, const RopeOptions& options) {
     return root["_class_name"].otherwise(root["model_type"]).text_or("");
   }
   if (find_model_type(options.model_type) == nullptr) {
-    throw Error(ErrorCode::unsupported,
-                fmt::format("{} is {}, which is not a known type; the known ones are {}",
-                            option("model_type"), shown(options.model_type),
-                            fmt::join(known_model_types(), ", ")));
+    fail(ErrorCode::unsupported, "{} is {}, which is not a known type; the known ones are {}",
+         option("model_type"), shown(options.model_type), fmt::join(known_model_types(), ", "));
   }
   return options.model_type;
 }
@@ -131,8 +130,7 @@ Field layer_settings(const Field& config, const std::string& layer) {
   const Field settings = config["per_layer_config"];
   const std::vector<std::string> types = layer_types(config);
   for (const std::string& key : settings.keys()) {
-    std::size_t index = types.size();
-    std::from_chars(key.data(), key.data() + key.size(), index);
+    const std::size_t index = parse_integer<std::size_t>(key).value_or(types.size());
     if (index < types.size() && types[index] == layer) return settings[key];
   }
   return {};
@@ -155,18 +153,17 @@ Field layer_parameters(const Fields& fields, const std::string& layer, Json& mer
 
 RopeDescription describe_layer(const Tower& tower, const Json& row, const RopeOptions& options) {
   if (row.contains("@unsupported")) {
-    throw Error(ErrorCode::unsupported, fmt::format("{} is not supported: {}", tower.type,
-                                                    row.at("@unsupported").get<std::string>()));
+    fail(ErrorCode::unsupported, "{} is not supported: {}", tower.type,
+         row.at("@unsupported").get<std::string>());
   }
   if (!row.contains("@tower")) {
-    throw Error(ErrorCode::unsupported, fmt::format("{} has no RoPE of its own", tower.type));
+    fail(ErrorCode::unsupported, "{} has no RoPE of its own", tower.type);
   }
   const std::string layer = row.value("@name", "");
   const Fields fields(tower.config, row, layer_settings(tower.config, layer));
   const std::string needed = row.value("@needs", "");
   if (!needed.empty() && !fields[needed.c_str()].flag_or(false)) {
-    throw Error(ErrorCode::unsupported,
-                fmt::format("this {} has no RoPE, since {} is not true", tower.type, needed));
+    fail(ErrorCode::unsupported, "this {} has no RoPE, since {} is not true", tower.type, needed);
   }
   Json merged;
   RopeDescription rope = read_rope(fields, layer_parameters(fields, layer, merged), options);
@@ -232,7 +229,7 @@ ModelDescription read_model(const std::filesystem::path& path, const RopeOptions
   try {
     return parse_model(config, options);
   } catch (const Error& error) {
-    throw Error(error.code(), fmt::format("{}: {}", file.string(), error.what()));
+    fail(error.code(), "{}: {}", file.string(), error.what());
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/dtype.hpp"
 #include "models/rope.hpp"
 #include "models/scaling.hpp"
 #include "ropejit/model.hpp"
@@ -55,10 +56,7 @@ Report norm_report(const Norm& norm) {
 }
 
 Report dtype_report(std::optional<DType> dtype) {
-  if (dtype == DType::fp16) return "fp16";
-  if (dtype == DType::bf16) return "bf16";
-  if (dtype == DType::fp32) return "fp32";
-  return nullptr;
+  return dtype ? Report(name_of(*dtype)) : Report();
 }
 
 Report count_report(std::int64_t count) { return count > 0 ? Report(count) : Report(); }

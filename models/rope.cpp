@@ -6,7 +6,8 @@
 #include <numeric>
 #include <vector>
 
-#include "models/refuse.hpp"
+#include "base/fail.hpp"
+#include "models/option.hpp"
 #include "models/scaling.hpp"
 #include "models/validate.hpp"
 

@@ -7,7 +7,8 @@
 
 #include <fmt/ranges.h>
 
-#include "models/refuse.hpp"
+#include "base/fail.hpp"
+#include "models/option.hpp"
 
 namespace ropejit::models {
 namespace {
@@ -31,9 +32,8 @@ Scaling::Kind scaling_kind(const Field& parameters, const Field& aliases) {
   if (name == "default") return Scaling::Kind::none;
   const auto* known = std::find(kScalingNames.begin(), kScalingNames.end(), name);
   if (known == kScalingNames.end()) {
-    throw Error(ErrorCode::unsupported,
-                fmt::format("{} is {}, an unknown scaling; pass one of {} with {}", type.name(),
-                            shown(given), fmt::join(kScalingNames, ", "), option("scaling")));
+    fail(ErrorCode::unsupported, "{} is {}, an unknown scaling; pass one of {} with {}",
+         type.name(), shown(given), fmt::join(kScalingNames, ", "), option("scaling"));
   }
   return static_cast<Scaling::Kind>(known - kScalingNames.begin());
 }

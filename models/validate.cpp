@@ -8,7 +8,8 @@
 
 #include <fmt/ranges.h>
 
-#include "models/refuse.hpp"
+#include "base/fail.hpp"
+#include "models/option.hpp"
 #include "models/scaling.hpp"
 
 namespace ropejit::models {
