@@ -1,3 +1,98 @@
 #include "python/native/models.hpp"
 
-void bind_models(nanobind::module_& /*module*/) {}
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/fail.hpp"
+#include "models/rope.hpp"
+#include "ropejit/model.hpp"
+
+namespace ropejit::python {
+namespace {
+
+namespace nb = nanobind;
+
+template <class T>
+std::optional<T> rope_option(const nb::dict& options, const char* name, const char* expected) {
+  if (!options.contains(name) || options[name].is_none()) return std::nullopt;
+  const nb::object given = options[name];
+  T value{};
+  if (!nb::try_cast(given, value)) {
+    fail(ErrorCode::invalid_type, "{} is {}, but must be {}", name, nb::repr(given).c_str(),
+         expected);
+  }
+  return value;
+}
+
+Ladder ladder_named(const std::string& name) {
+  const auto* found = std::find(models::kLadderNames.begin(), models::kLadderNames.end(), name);
+  if (found == models::kLadderNames.end()) {
+    refuse("ladder is '{}', but must be 'shared', 'per_axis' or 'dealt'", name);
+  }
+  return static_cast<Ladder>(found - models::kLadderNames.begin());
+}
+
+RopeOptions rope_options(const nb::dict& given) {
+  RopeOptions options = {
+      .model_type = rope_option<std::string>(given, "model_type", "a str").value_or(""),
+      .head_dim = rope_option<std::int64_t>(given, "head_dim", "an int"),
+      .rotary_dim = rope_option<std::int64_t>(given, "rotary_dim", "an int"),
+      .rotary_offset = rope_option<std::int64_t>(given, "rotary_offset", "an int"),
+      .theta = rope_option<double>(given, "theta", "a float"),
+      .scaling = rope_option<std::string>(given, "scaling", "a dict or a str").value_or("")};
+  if (const auto interleaved = rope_option<bool>(given, "interleaved", "a bool")) {
+    options.pairing = *interleaved ? Pairing::interleaved : Pairing::half_split;
+  }
+  if (const auto round_robin = rope_option<bool>(given, "round_robin", "a bool")) {
+    options.axis_order = *round_robin ? AxisOrder::round_robin : AxisOrder::sections;
+  }
+  if (const auto ladder = rope_option<std::string>(given, "ladder", "a str")) {
+    options.ladder = ladder_named(*ladder);
+  }
+  if (const auto split = rope_option<std::vector<std::int64_t>>(given, "split", "a list of ints")) {
+    if (split->size() > kMaxAxes) {
+      refuse("split has {} axes, but may have {} at most", split->size(), kMaxAxes);
+    }
+    options.split = {split->begin(), split->end()};
+  }
+  return options;
+}
+
+std::string bytes_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+std::string describe_file(const nb::bytes& path, const nb::dict& options) {
+  return json_text(read_model(bytes_of(path), rope_options(options)));
+}
+
+std::string describe_config(const nb::bytes& config, const nb::dict& options) {
+  return json_text(parse_model(bytes_of(config), rope_options(options)));
+}
+
+std::string describe_arguments(const nb::dict& options) {
+  return json_text({.ropes = {describe_rope(rope_options(options))}});
+}
+
+std::pair<std::vector<double>, double> rope_frequencies(const nb::dict& options,
+                                                        std::int64_t length) {
+  PairFrequencies result = pair_frequencies(describe_rope(rope_options(options)), length);
+  return {std::move(result.radians_per_position), result.scale};
+}
+
+}  // namespace
+}  // namespace ropejit::python
+
+void bind_models(nanobind::module_& module) {
+  module.def("describe_file", ropejit::python::describe_file);
+  module.def("describe_config", ropejit::python::describe_config);
+  module.def("describe_arguments", ropejit::python::describe_arguments);
+  module.def("rope_frequencies", ropejit::python::rope_frequencies);
+  module.def("known_model_types", ropejit::known_model_types);
+}

@@ -35,3 +35,18 @@ def validate(tensors: _Tensors, outputs: _Tensors, options: _Options, /) -> None
 
 def statistics() -> tuple[int, int, int, int, int]:
     """Return the fields of `Statistics`."""
+
+def describe_file(path: bytes, options: _Options, /) -> str:
+    """Return the JSON description of the model whose config lies at `path`."""
+
+def describe_config(config: bytes, options: _Options, /) -> str:
+    """Return the JSON description of the model with this config."""
+
+def describe_arguments(options: _Options, /) -> str:
+    """Return the JSON description of a RoPE that has no config."""
+
+def rope_frequencies(options: _Options, length: int, /) -> tuple[list[float], float]:
+    """Return the frequencies and the scale of such a RoPE at this length."""
+
+def known_model_types() -> list[str]:
+    """Return the model types that a config may have."""

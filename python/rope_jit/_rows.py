@@ -1,0 +1,60 @@
+"""Rows of fp64 constants, kept as bytes and uploaded once to each device that needs them.
+
+No cast of a module reaches bytes, they survive pickling and meta construction, and a compiler
+takes them for constants.
+"""
+
+import functools
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.compiler import is_dynamo_compiling
+
+
+def packed(numbers: Sequence[float]) -> bytes:
+    """Return the numbers as a row."""
+    return array("d", numbers).tobytes()
+
+
+def unpacked(row: bytes, device: torch.device | str) -> Tensor:
+    """Return a new tensor that holds the row."""
+    return torch.tensor(array("d", row).tolist(), dtype=torch.float64, device=device)
+
+
+def row_for(x: Tensor, row: bytes) -> Tensor:
+    """Return `row` as an fp64 tensor on the device of `x`."""
+    if is_dynamo_compiling():
+        return getattr(_GraphInputs, _publish(row, x.device))  # type: ignore[no-any-return]
+    return unpacked(row, x.device) if isinstance(x, FakeTensor) else _resident(row, x.device)
+
+
+@functools.cache  # Never freed: a CUDA graph may read it after its Rope is gone.
+def _resident(row: bytes, device: torch.device) -> Tensor:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"this Rope's frequencies are not on {device} yet, and cannot be uploaded during a "
+            "CUDA graph capture; call rope.to(device) before it"
+        )
+    with torch.inference_mode(False):  # A later call may have to save it for a backward.
+        return unpacked(row, device)
+
+
+class _GraphInputs:
+    """Where compiled code finds resident rows, as inputs that need no upload."""
+
+
+def _publish(row: bytes, device: torch.device) -> str:
+    """Run while Dynamo traces. Two tensors from one function would clash, so return a name."""
+    tensor = _resident(row, device)
+    torch._dynamo.mark_static(tensor)
+    torch._dynamo.mark_static_address(tensor, guard=False)
+    name = f"row_{id(tensor):x}"
+    setattr(_GraphInputs, name, tensor)
+    return name
+
+
+# What torch.compiler.assume_constant_result sets, without its import of all of Dynamo.
+_publish._dynamo_marked_constant = True  # type: ignore[attr-defined]
