@@ -12,7 +12,7 @@ from typing_extensions import Self, Unpack
 from rope_jit import _native
 from rope_jit._apply import apply
 from rope_jit._hooks import dimension_names
-from rope_jit._options import AnyOptions, Options
+from rope_jit._options import AnyOptions, Options, without
 from rope_jit._rows import packed, row_for, unpacked
 
 Ladder = Literal["shared", "per_axis", "dealt"]
@@ -164,7 +164,7 @@ class Rope(torch.nn.Module):
         if isinstance(positions, Tensor) and positions.dtype in (torch.float16, torch.bfloat16):
             options["positions"] = positions.float()
         if self._norm and (options.get("norm") or options.get("norm_weight") is not None):
-            options = {**self._norm, **options}
+            options = {**self._norm, **without(options)}
         return apply(
             *tensors,
             frequencies=frequencies,

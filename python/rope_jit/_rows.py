@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def packed(numbers: Sequence[float]) -> bytes:
@@ -28,7 +29,9 @@ def row_for(x: Tensor, row: bytes) -> Tensor:
     """Return `row` as an fp64 tensor on the device of `x`."""
     if is_dynamo_compiling():
         return getattr(_GraphInputs, _publish(row, x.device))  # type: ignore[no-any-return]
-    return unpacked(row, x.device) if isinstance(x, FakeTensor) else _resident(row, x.device)
+    if type(x) is not Tensor and is_fake(x):
+        return unpacked(row, x.device)
+    return _resident(row, x.device)
 
 
 @functools.cache  # Never freed: a CUDA graph may read it after its Rope is gone.
@@ -38,7 +41,8 @@ def _resident(row: bytes, device: torch.device) -> Tensor:
             f"this Rope's frequencies are not on {device} yet, and cannot be uploaded during a "
             "CUDA graph capture; call rope.to(device) before it"
         )
-    with torch.inference_mode(False):  # A later call may have to save it for a backward.
+    # It outlives the caller's modes: it must be real, and a later call may save it for a backward.
+    with _disable_current_modes(), torch.inference_mode(False):
         return unpacked(row, device)
 
 

@@ -40,6 +40,10 @@ TEST(Model, LatentAttentionRotatesTheLastChannels) {
   EXPECT_EQ(rope.kv_heads, 1);
 }
 
+TEST(Model, MiniMaxRotatesTheChannelsThatItsFileNames) {
+  EXPECT_EQ(main_rope(config_of("minimax_m2", R"("rotary_dim": 64)")).rotary_dim, 64);
+}
+
 TEST(Model, NullHeadCountIsDerivedAndAnAbsentOneDefaults) {
   EXPECT_EQ(main_rope(config_of("mistral", R"("num_key_value_heads": null)")).kv_heads, 32);
   EXPECT_EQ(main_rope(config_of("mistral", R"("hidden_size": 4096)")).kv_heads, 8);

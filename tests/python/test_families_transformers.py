@@ -85,6 +85,16 @@ def test_wrapper_finds_the_towers_that_its_class_builds(model_type):
     assert descriptions(fields) == descriptions(config) == expected
 
 
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl"])
+def test_text_fields_may_stand_at_the_top_level(model_type):
+    fields = {"model_type": model_type, "hidden_size": 128, "num_attention_heads": 2}
+    fields |= {
+        "rope_theta": 500.0,
+        "rope_scaling": {"type": "default", "mrope_section": [8, 8, 16]},
+    }
+    assert descriptions(fields) == descriptions(make_config(fields))
+
+
 def narrowed(fields):
     """The same config with two heads of the same size."""
     config = make_config(fields)

@@ -13,7 +13,6 @@ import rope_jit
 from model_support import calls, randomise_norms
 
 transformers = pytest.importorskip("transformers")
-diffusers = pytest.importorskip("diffusers")
 
 DECODER = {
     "vocab_size": 32,
@@ -61,7 +60,7 @@ HEADS = {"num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4}
 
 
 def wan():
-    model = diffusers.WanTransformer3DModel(
+    model = pytest.importorskip("diffusers").WanTransformer3DModel(
         **HEADS, out_channels=4, text_dim=8, freq_dim=8, ffn_dim=8, num_layers=2
     )
     return model, diffusion_inputs(4, 2, 4, 6)
@@ -69,7 +68,9 @@ def wan():
 
 def flux(cls="FluxTransformer2DModel", axes=(4, 6, 6), **fields):
     layers = {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 8}
-    model = getattr(diffusers, cls)(**HEADS, **layers, axes_dims_rope=axes, **fields)
+    model = getattr(pytest.importorskip("diffusers"), cls)(
+        **HEADS, **layers, axes_dims_rope=axes, **fields
+    )
     inputs = diffusion_inputs(6, 4)
     inputs |= {"img_ids": torch.rand(6, len(axes)) * 9, "txt_ids": torch.rand(3, len(axes))}
     if "pooled_projection_dim" in fields:
@@ -78,7 +79,7 @@ def flux(cls="FluxTransformer2DModel", axes=(4, 6, 6), **fields):
 
 
 def cogvideox():
-    model = diffusers.CogVideoXTransformer3DModel(
+    model = pytest.importorskip("diffusers").CogVideoXTransformer3DModel(
         **HEADS,
         num_layers=1,
         text_embed_dim=8,

@@ -232,6 +232,12 @@ def test_ropes_that_share_compiled_code_keep_their_own_frequencies(device):
         assert_near(compiled(x), turned(x, range(3), ladder(theta, 4)))
 
 
+def test_export_holds_the_frequencies_and_leaves_eager_calls_right(device):
+    rope, x = Rope(8, theta=77), torch.randn(1, 3, 2, 8, device=device)
+    for module in (torch.export.export(rope, (x,)).module(), rope):
+        assert_near(module(x), turned(x, range(3), ladder(77, 4)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("scaling", [DYNAMIC, LONGROPE], ids=["dynamic", "longrope"])
 def test_cuda_graph_follows_its_positions_across_the_trained_length(scaling):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from rope_jit._apply import apply
 from rope_jit._patch.classes import Function
@@ -14,6 +14,8 @@ from rope_jit.compat.diffusers import apply_rotary_emb
 
 Layout = Literal["bhsd", "bshd", "thd"]
 
+_TOKEN_DIMENSION = {"bhsd": 2, "bshd": 1, "thd": 0}
+_WIDEST_HEAD = 1024
 # All different, so that no dimension passes for another.
 _SIZES = {"b": 2, "h": 3, "s": 5, "t": 5, "d": 8}
 
@@ -59,22 +61,25 @@ class _Rotary:
         return self.original(*arguments, **keywords) if result is None else result
 
     def rotate(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Return what the original would, or None. A decode step feels each line of this."""
         convention = self.convention
         tensors, tables = arguments[: convention.tensors], arguments[convention.tensors :]
         if len(tables) != (1 if convention.columns == "complex" else 2):
             return None
-        if not all(isinstance(argument, Tensor) for argument in arguments):
+        if not supported(tensors, tables):
             return None
-        layout = self._layout(tables[0].dim(), keywords)
-        if layout is None or not _fit(tensors, tables, layout):
+        q, k, table = tensors[0], tensors[-1], tables[0]
+        shape, dtype = table.shape, table.dtype
+        layout = self._layout(len(shape), keywords)
+        if layout is None or shape != tables[-1].shape or dtype != tables[-1].dtype:
             return None
-        options = self._coefficients(tables)
-        if not 0 < options["rotary_dim"] <= tensors[0].shape[-1] or options["rotary_dim"] % 2:
+        options = self._coefficients(tables, shape[-1])
+        if not _fit(q.shape, k.shape, shape, layout, options["rotary_dim"]):
             return None
-        if self.promotes and any(x.dtype != tables[0].dtype for x in tensors):
-            if tables[0].dtype == torch.float64:
+        if self.promotes and not q.dtype == k.dtype == dtype:
+            if dtype == torch.float64:
                 return None
-            options["out_dtype"] = [torch.promote_types(x.dtype, tables[0].dtype) for x in tensors]
+            options["out_dtype"] = [torch.promote_types(x.dtype, dtype) for x in tensors]
         return apply(*tensors, layout=layout, interleaved=convention.interleaved, **options)
 
     def _layout(self, table_rank: int, keywords: dict[str, Any]) -> Layout | None:
@@ -85,8 +90,8 @@ class _Rotary:
             return _UNSQUEEZED.get((table_rank, keywords["unsqueeze_dim"]))
         return None
 
-    def _coefficients(self, tables: tuple[Tensor, ...]) -> dict[str, Any]:
-        columns, width = self.convention.columns, tables[0].shape[-1]
+    def _coefficients(self, tables: tuple[Tensor, ...], width: int) -> dict[str, Any]:
+        columns = self.convention.columns
         if columns == "complex":
             return {"table": tables[0], "rotary_dim": 2 * width}
         cos, sin = tables[::-1] if self.convention.sin_first else tables
@@ -95,19 +100,17 @@ class _Rotary:
         return {"cos": cos, "sin": sin, "rotary_dim": 2 * width if columns == "pairs" else width}
 
 
-def _fit(tensors: tuple[Tensor, ...], tables: tuple[Tensor, ...], layout: Layout) -> bool:
-    """Tell whether all share their tokens, with no broadcast but that of the tables' batch."""
-    first, table = tensors[0], tables[0]
-    tokens = {"bhsd": 2, "bshd": 1, "thd": 0}[layout]
-    if table.shape != tables[-1].shape or table.dtype != tables[-1].dtype:
-        return False
-    for x in tensors:
-        if x.dim() != len(layout) or not supported(x, *tables):
-            return False
-        if x.shape[tokens] != table.shape[-2] or x.shape[0] != first.shape[0]:
-            return False
-    same_batch = table.dim() == 2 or table.shape[0] == 1 or table.shape[0] == first.shape[0]
-    return same_batch and tensors[-1].shape[-1] == first.shape[-1]
+def _fit(q: Size, k: Size, table: Size, layout: Layout, rotary_dim: int) -> bool:
+    """Tell whether the shapes agree, with no broadcast but that of the table's batch."""
+    tokens = _TOKEN_DIMENSION[layout]
+    return (
+        len(q) == len(k) == len(layout)
+        and q[tokens] == k[tokens] == table[-2]
+        and q[0] == k[0]
+        and (len(table) == 2 or table[0] == 1 or table[0] == q[0])
+        and 0 < rotary_dim <= q[-1] == k[-1] <= _WIDEST_HEAD
+        and rotary_dim % 2 == 0
+    )
 
 
 def _sample(
@@ -156,7 +159,7 @@ class _DiffusersRotary:
         # Pipelines leave real tables on the CPU, and both functions upload them.
         tables = tuple(table.to(x.device) for table in tables)
         rank = 3 if tables[0].is_complex() else 2
-        ours = x.dim() == 4 and tables[0].dim() == rank and supported(x, *tables)
+        ours = x.dim() == 4 and tables[0].dim() == rank and supported((x,), tables)
         function = apply_rotary_emb if ours else self.original
         return function(x, tables[0] if len(tables) == 1 else tables, *arguments, **keywords)
 

@@ -1,12 +1,15 @@
 """Comparing two pieces of code on small tensors. It stays on the CPU and leaves the seed alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @contextmanager
@@ -45,15 +48,19 @@ def agree(ours: Any, theirs: Any) -> bool:
     return same_kind and torch.allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
-def supported(x: Tensor, *tables: Tensor) -> bool:
-    """Tell whether rope-jit takes `x` with these tables, which get no gradient from it."""
-    if not (x.is_cuda or x.is_cpu) or x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        return False
+def supported(tensors: Sequence[Any], tables: Sequence[Any]) -> bool:
+    """Tell whether rope-jit takes these tensors and tables, which get no gradient from it."""
     # Distributed tensors, torch.func and forward-mode derivatives need PyTorch's own operators.
-    if not torch.compiler.is_compiling() and (
-        type(x) is not Tensor
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    ):
+    first = tensors[0]
+    if type(first) is not Tensor and not (is_compiling() and isinstance(first, Tensor)):
         return False
-    return all(table.device == x.device and not table.requires_grad for table in tables)
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return False
+    for x in tensors:
+        if not isinstance(x, Tensor) or x.dtype not in _DTYPES:
+            return False
+    device = first.device
+    for table in tables:
+        if not isinstance(table, Tensor) or table.requires_grad or table.device != device:
+            return False
+    return first.is_cuda or first.is_cpu

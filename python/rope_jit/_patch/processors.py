@@ -18,7 +18,7 @@ Tables = tuple[Tensor, Tensor]
 
 def _fusable(x: Tensor, tables: Tables | None, *norms: Any) -> bool:
     """Tell whether the norms may be skipped: nothing wraps, hooks, shards or offloads them."""
-    if tables is None or not supported(x, *tables):
+    if tables is None or not supported((x,), tables):
         return False
     return all(
         type(norm) is RMSNorm
