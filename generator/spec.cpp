@@ -144,7 +144,6 @@ Lanes lanes_of(const Operation& operation) {
 }
 
 int table_run(const Operation& operation, const Lanes& lanes) {
-  if (operation.table == TableKind::frequencies) return lanes.pairs;
   if (operation.table == TableKind::matrices) return 4 * lanes.run;
   const bool partners_adjacent = operation.per_channel && operation.pairing == Pairing::interleaved;
   return operation.table == TableKind::complex || partners_adjacent ? 2 * lanes.run : lanes.run;

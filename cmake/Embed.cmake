@@ -1,0 +1,15 @@
+# ropejit_embed(TARGET OUTPUT FILES...): writes OUTPUT, a list of {"name", R"(text)"} entries to
+# #include in an array. Names are relative to the project's root.
+function(ropejit_embed target output)
+  set(entries "")
+  foreach(name IN LISTS ARGN)
+    set(path ${PROJECT_SOURCE_DIR}/${name})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+    file(READ ${path} text)
+    string(APPEND entries "{\"${name}\", R\"embedded(${text})embedded\"},\n")
+  endforeach()
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+  file(WRITE ${folder}/${output}.new "${entries}")
+  file(COPY_FILE ${folder}/${output}.new ${folder}/${output} ONLY_IF_DIFFERENT)
+  target_include_directories(${target} SYSTEM PRIVATE ${folder})
+endfunction()

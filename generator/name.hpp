@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "generator/spec.hpp"
+
+// The canonical name of a kernel: words of [a-z0-9_.] joined by '-', in this order. Words in
+// brackets are left out where they do not apply. Caches store these names, so a word keeps its
+// meaning for good.
+//
+//   d128 [r64] [o128]              head_dim, rotary_dim, rotary_offset
+//   half | interleaved  [conj]
+//   bf16[_to_fp32][_by_fp16]...    input, output and weight dtype; one entry per tensor, with '.'
+//                                  between, and the last one standing for all further tensors
+//   linear | packed | grid | ids   [split22.21.21 | robin24.20.20]
+//   cos_sin | complex | angles | matrices | frequencies, then .fp32 or another real dtype
+//   [per_channel] [per_head] [strided] [repeat | sum] [grouped] [slots]
+//   [head_norm | token_norm] [backward]
+//   w8                             channels per access; the name of an operation ends here
+//   h4 [stream_loads | stream_stores | stream_both]      heads per thread, cache hints
+
+namespace ropejit {
+
+inline constexpr std::array<std::string_view, 4> kPositionNames{"linear", "packed", "grid", "ids"};
+inline constexpr std::array<std::string_view, 5> kTableNames{"cos_sin", "complex", "angles",
+                                                             "matrices", "frequencies"};
+inline constexpr std::array<std::string_view, 4> kHintNames{"none", "stream_loads", "stream_stores",
+                                                            "stream_both"};
+
+constexpr std::string_view name_of(PositionKind kind) {
+  return kPositionNames[static_cast<int>(kind)];
+}
+constexpr std::string_view name_of(TableKind kind) { return kTableNames[static_cast<int>(kind)]; }
+constexpr std::string_view name_of(CacheHints hints) { return kHintNames[static_cast<int>(hints)]; }
+
+std::string name_of(const Operation& operation);
+std::string name_of(const Spec& spec);
+
+/// Both accept exactly what `name_of` gives for something valid, and throw `Error` otherwise.
+Operation parse_operation(std::string_view name);
+Spec parse_spec(std::string_view name);
+
+}  // namespace ropejit

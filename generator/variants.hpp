@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "generator/spec.hpp"
+
+// The knobs that an operation runs with unless `rope-jit tune` found better ones. They were chosen
+// on an H100; docs/performance.md has the measurements.
+
+namespace ropejit {
+
+/// All that the choice among the default variants depends on.
+struct Load {
+  std::int64_t bytes;  ///< Read plus written.
+  std::int64_t heads;  ///< Of the tensor that has most.
+};
+
+Knobs default_knobs(const Operation& operation, const Load& load);
+
+/// Every spec that `default_knobs` can lead to, the one for large calls first.
+std::vector<Spec> default_variants(const Operation& operation);
+
+}  // namespace ropejit

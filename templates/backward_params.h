@@ -1,0 +1,21 @@
+struct BackwardTensorParams {
+  ViewParams saved;  // The forward's input.
+  Divisor groups;
+  u32 jobs;    // Blocks' worth of work, shared among `blocks` blocks.
+  u32 blocks;  // Each sums the weight's gradient into one row of `partials`.
+  u32 length, pitch;
+  float* partials;  // Null where no weight gradient is wanted.
+  char* weight_gradient;
+};
+
+struct BackwardParams {
+  u32 first_block[kTensorPlaces];
+  u32 first_summing_block[kTensorPlaces];
+  u32 continues;    // `partials` already holds the sums of an earlier launch.
+  u32 sums_offset;  // Floats of shared memory before a block's sums; ~0 keeps them in `partials`.
+  BackwardTensorParams tensors[kTensorPlaces];
+};
+
+// The shape of a block of rope_weight_gradient.
+constexpr u32 kSummingColumns = 16;
+constexpr u32 kSummingRows = 32;

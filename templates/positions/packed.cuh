@@ -1,0 +1,29 @@
+// An entry of cu_seqlens, which counts the tokens of all context-parallel ranks.
+DEVICE u32 sequence_start(const PositionParams& p, u32 sequence) {
+  const i64 start = load_index(p.indices, 0, 0, sequence);
+  return start < 0 ? 0 : static_cast<u32>(start > 0x7fffffff ? 0x7fffffff : start);
+}
+
+DEVICE Position locate(const Params& params, const Work& work) {
+  const PositionParams& p = params.positions;
+  if (p.sequences == 0) return {};
+  const u32 token = work.token + p.token_offset;
+  const u32 limit = (token + 1) * p.context_size;
+
+  // The last sequence that starts before `limit`.
+  u32 sequence = 0;
+#pragma unroll 1
+  for (u32 left = p.sequences; left > 1; left -= left / 2) {
+    if (sequence_start(p, sequence + left / 2) < limit) sequence += left / 2;
+  }
+
+  u32 start = sequence_start(p, sequence);
+  u32 end = sequence_start(p, sequence + 1);
+  if (p.context_size > 1) {
+    start /= p.context_size;
+    end /= p.context_size;
+  }
+  u32 count;
+  const bool valid = count_token(p, token - start, end - start, count);
+  return {valid && token >= start && token < end, {first_coordinate(p, sequence, count)}};
+}

@@ -1,0 +1,12 @@
+// Axes take turns. Once an axis has had its share of pairs, its turns go to axis 0.
+template <class T>
+DEVICE T on_axis_of(int pair, const T* by_axis) {
+  T chosen = by_axis[0];
+#pragma unroll
+  for (int a = 1; a < kAxes; ++a) {
+    const T candidate = by_axis[a];  // Read on every path, so that the array stays in registers.
+    const bool its_turn = static_cast<u32>(pair) % kAxes == static_cast<u32>(a);
+    chosen = its_turn && pair < kAxes * split(a) ? candidate : chosen;
+  }
+  return chosen;
+}

@@ -1,0 +1,18 @@
+// ---- Positions. Indices from device memory may hold anything: sums wrap, and a coordinate is
+// tested against the table before it becomes an address.
+
+struct Position {
+  bool valid;
+  Coordinate axis[kAxes];
+};
+
+// Turns one of this rank's `length` tokens of a sequence into a count from the start of the token
+// range. False outside the range.
+DEVICE bool count_token(const PositionParams& p, u32 token, u32 length, u32& count) {
+  if (p.context_size > 1) {
+    const u32 chunk = length / 2;
+    token += (token < chunk ? p.context_rank : 2 * p.context_size - 2 - p.context_rank) * chunk;
+  }
+  count = token - p.begin;
+  return token >= p.begin && token < p.end;
+}
