@@ -1,0 +1,21 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace ropejit::cache {
+
+/// The suffix of a file that is being written, or whose writer was killed.
+inline constexpr std::string_view kTemporarySuffix = ".ropejit-tmp";
+
+/// Nothing unless `path` is a readable regular file of a size that a cache could have written.
+std::optional<std::string> read_file(const std::filesystem::path& path);
+
+/// Makes `bytes` appear at `path` whole or not at all, with no lock: a unique temporary file is
+/// written, synced and renamed. Missing directories are created, private to the user since they
+/// hold code. Throws `Error` and leaves nothing behind.
+void publish_file(const std::filesystem::path& path, std::string_view bytes);
+
+}  // namespace ropejit::cache
