@@ -1,8 +1,16 @@
 ropejit_module(runtime
   SOURCES
+    cuda/driver.cpp cuda/nvrtc.cpp cuda/resources.cpp cuda/timer.cpp
     host/locate.cpp host/reference.cpp host/scalar.cpp
     validate/arguments.cpp validate/bounds.cpp validate/coefficients.cpp validate/operands.cpp
     validate/overlap.cpp validate/positions.cpp validate/resolve.cpp
-    options.cpp runtime.cpp
-  LINKS ropejit_generator)
+    builder.cpp engine.cpp index_check.cpp kernels.cpp launcher.cpp launches.cpp options.cpp
+    plan.cpp rehearsal.cpp runtime.cpp tuner.cpp
+  LINKS ropejit_cache ropejit_generator ropejit_cuda_headers ${CMAKE_DL_LIBS})
 target_compile_definitions(ropejit_runtime PRIVATE ROPEJIT_VERSION="${PROJECT_VERSION}")
+
+# A source build also looks for NVRTC beside the header that it was built with. A wheel moves.
+if(NOT SKBUILD)
+  get_filename_component(nvrtc_dir ${ROPEJIT_nvrtc_INCLUDE}/../lib ABSOLUTE)
+  target_compile_definitions(ropejit_runtime PRIVATE ROPEJIT_NVRTC_DIR="${nvrtc_dir}")
+endif()

@@ -4,4 +4,5 @@
 
 #include "ropejit/call.hpp"
 #include "ropejit/error.hpp"
+#include "ropejit/model.hpp"
 #include "ropejit/runtime.hpp"

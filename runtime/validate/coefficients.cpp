@@ -18,6 +18,7 @@ std::int64_t set_plane(const Array& array, int rank, Layout layout, Table& table
   }
   const Dimensions at = rank == 4 ? dimensions_of(layout) : Dimensions{rank - 3, rank - 2, -1};
   table.rows = array.size[at.tokens];
+  if (table.rows > kMaxTokens) refuse("{} has more than {} rows", array.name, kMaxTokens);
   table.batch = at.batch < 0 ? 1 : array.size[at.batch];
   table.heads = at.heads < 0 ? 1 : array.size[at.heads];
   plane = {.data = array.data,

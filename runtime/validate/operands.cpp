@@ -7,7 +7,7 @@
 namespace ropejit {
 namespace {
 
-constexpr std::int64_t kMaxHeads = std::int64_t{1} << 20;
+constexpr std::int64_t kMaxHeads = std::int64_t{1} << 19;
 constexpr std::int64_t kMaxHeadsUnderOneNorm = 512;  // Their sums wait in shared memory.
 
 Name operand_name(std::size_t index, const char* field) { return {field, "tensors", index}; }

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "runtime/builder.hpp"
+#include "runtime/cuda/driver.hpp"
+
+namespace ropejit {
+
+/// Never unloaded: a captured CUDA graph may launch it after its Runtime is gone.
+struct Kernel {
+  Spec spec;
+  CUkernel main = nullptr;
+  CUkernel weight_gradient = nullptr;  ///< Only in the backward of a norm.
+};
+
+/// The kernels that are loaded into the driver. Each serves all GPUs of one architecture.
+class Kernels {
+ public:
+  Kernels(const Options& options, const Driver& driver, cache::Cache& cache, Builder& builder)
+      : options_(options), driver_(driver), cache_(cache), builder_(builder) {}
+
+  /// From memory, else a cache, else NVRTC. `gpu` must be current. Threads that want the same
+  /// kernel wait for one compile, and others do not wait.
+  const Kernel& get(const Spec& spec, const Gpu& gpu);
+
+ private:
+  struct Slot {
+    std::mutex mutex;
+    std::optional<Kernel> kernel;
+  };
+
+  Kernel obtain(const Spec& spec, const Gpu& gpu);
+  CUresult load(const cache::KernelEntry& entry, Kernel& kernel) const;
+
+  const Options& options_;
+  const Driver& driver_;
+  cache::Cache& cache_;
+  Builder& builder_;
+  std::mutex mutex_;
+  std::map<std::pair<std::string, int>, Slot> slots_;
+};
+
+}  // namespace ropejit

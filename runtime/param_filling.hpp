@@ -1,0 +1,84 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "base/dtype.hpp"
+#include "runtime/params.hpp"
+#include "runtime/plan.hpp"
+
+// The parameters that only restate the problem. `Launches` adds those that deal out the work.
+
+namespace ropejit {
+
+/// Validation has bounded every count that goes through here.
+constexpr kernel::u32 to_u32(std::int64_t value) { return static_cast<kernel::u32>(value); }
+
+constexpr kernel::Divisor make_divisor(std::int64_t number) {
+  const std::uint64_t value = std::max<std::int64_t>(number, 1);
+  const auto shift = static_cast<kernel::u32>(std::bit_width(value - 1));
+  const std::uint64_t excess = (std::uint64_t{1} << shift) - value;
+  return {static_cast<kernel::u32>(value),
+          excess == 0 ? 1 : static_cast<kernel::u32>((excess << 32) / value + 1), shift};
+}
+
+inline kernel::ViewParams view_params(const View& view) {
+  return {view.data,
+          view.batch_stride,
+          view.token_stride,
+          view.head_stride,
+          view.channel_stride,
+          view.group_stride,
+          make_divisor(view.group_size == 0 ? kMaxTokens + 1 : view.group_size)};
+}
+
+inline kernel::IndexParams index_params(const IndexView& index) {
+  return {index.data,
+          index.axis_stride,
+          index.sample_stride,
+          index.item_stride,
+          size_of(index.dtype) == 8 ? 1U : 0U,
+          kIndexTypes.has(index.dtype) ? 0U : 1U};
+}
+
+inline kernel::TableParams table_params(const Table& table) {
+  const auto plane = [](const TablePlane& p) {
+    return kernel::PlaneParams{p.data, p.batch_stride, p.row_stride, p.head_stride,
+                               p.column_stride};
+  };
+  return {plane(table.first),         plane(table.second), table.matrix_row_stride,
+          table.matrix_column_stride, to_u32(table.rows),  static_cast<float>(table.scale)};
+}
+
+inline void fill_positions(const Problem& problem, kernel::PositionParams& p) {
+  const Placement& placement = problem.placement;
+  p.length = to_u32(problem.tokens);
+  p.token_offset = to_u32(placement.shard.token_offset);
+  p.context_size = to_u32(placement.shard.context_size);
+  p.context_rank = to_u32(placement.shard.context_rank);
+  p.begin = to_u32(placement.range.begin);
+  p.end = to_u32(placement.range.end);
+  p.sequences = to_u32(placement.indices.items - 1);
+  p.sizes_per_sample = placement.indices_on_host && placement.indices.samples > 1 ? 1 : 0;
+  std::copy(placement.origin.begin(), placement.origin.end(), p.origin);
+  p.offsets = index_params(placement.offsets);
+  p.indices = index_params(placement.indices_on_host ? IndexView{} : placement.indices);
+}
+
+inline void fill_tensor(const Task& task, kernel::TensorParams& t) {
+  const std::int64_t heads = working_heads(task);
+  const std::int64_t wider = std::max(task.input.heads, task.output.heads);
+  t.heads = to_u32(heads);
+  t.rotate = task.rotate ? 1 : 0;
+  t.fan = heads == 0 || heads == wider ? 1 : to_u32(wider / heads);
+  t.input = view_params(task.input);
+  t.output = view_params(task.output);
+  t.scale_address = reinterpret_cast<const float*>(task.scale_tensor);
+  t.scale = static_cast<float>(task.scale);
+  t.indexed = task.to_slots ? 1 : 0;
+  t.capacity = to_u32(task.output.batch * task.output.tokens);
+  t.page = make_divisor(task.to_slots ? task.output.tokens : 1);
+}
+
+}  // namespace ropejit

@@ -1,0 +1,13 @@
+#pragma once
+
+// The kernels' parameter structs, from the very text that generated source contains.
+
+namespace ropejit::kernel {
+
+#include "templates/params.h"
+
+#include "templates/norm_params.h"
+
+#include "templates/backward_params.h"
+
+}  // namespace ropejit::kernel

@@ -1,0 +1,185 @@
+#include "runtime/plan.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdlib>
+
+#include "base/dtype.hpp"
+
+namespace ropejit {
+namespace {
+
+constexpr int kVectorBytes = 16;
+
+/// The largest power of two, up to a vector, that divides the address and every stride.
+template <class... Strides>
+int alignment(const char* data, Strides... strides) {
+  const std::uint64_t bits =
+      (reinterpret_cast<std::uintptr_t>(data) | ... | static_cast<std::uint64_t>(strides));
+  return 1 << std::countr_zero(bits | kVectorBytes);
+}
+
+int elements_within(int aligned_bytes, DType dtype) {
+  // Wider accesses than a vector are made as several vectors.
+  if (aligned_bytes == kVectorBytes) return kVectorBytes;
+  return aligned_bytes >> std::countr_zero<unsigned>(size_of(dtype));
+}
+
+int width_allowed(const View& view) {
+  if (view.heads == 0) return kVectorBytes;
+  if (view.channel_stride != size_of(view.dtype)) return 1;
+  return elements_within(alignment(view.data, view.batch_stride, view.token_stride,
+                                   view.head_stride, view.group_stride),
+                         view.dtype);
+}
+
+int weight_width_allowed(const Task& task) {
+  return elements_within(alignment(task.weight), task.weight_dtype);
+}
+
+bool is_dense(const TablePlane& plane, std::int64_t column_bytes, int access_bytes) {
+  return plane.column_stride == column_bytes &&
+         alignment(plane.data, plane.batch_stride, plane.row_stride, plane.head_stride) >=
+             std::min(access_bytes, kVectorBytes);
+}
+
+/// Also true of the real and imaginary views of a complex tensor, given as cos and sin.
+bool sine_follows_cosine(const Table& table) {
+  const TablePlane& cos = table.first;
+  const TablePlane& sin = table.second;
+  return table.kind == TableKind::cos_sin && !table.per_channel &&
+         sin.data - cos.data == size_of(table.dtype) && sin.batch_stride == cos.batch_stride &&
+         sin.row_stride == cos.row_stride && sin.head_stride == cos.head_stride &&
+         sin.column_stride == cos.column_stride;
+}
+
+void choose_table(const Table& table, Operation& operation) {
+  const std::int64_t bytes = size_of(table.dtype);
+  const Lanes lanes = lanes_of(operation);
+  const auto dense = [&](const TablePlane& plane, int per_column) {
+    return is_dense(plane, per_column * bytes,
+                    table_run(operation, lanes) * static_cast<int>(bytes));
+  };
+  operation.table_dtype = table.dtype;
+  operation.per_channel = table.per_channel;
+  operation.per_head = table.heads > 1;
+  operation.table = TableKind::complex;
+  if (sine_follows_cosine(table) && dense(table.first, 2)) return;
+  operation.table = table.kind;
+  if (table.kind == TableKind::matrices) {
+    operation.strided_table = !dense(table.first, 4) || table.matrix_row_stride != 2 * bytes ||
+                              table.matrix_column_stride != bytes;
+  } else {
+    operation.strided_table =
+        !dense(table.first, 1) || (table.kind == TableKind::cos_sin && !dense(table.second, 1));
+  }
+}
+
+void choose_types(const Problem& problem, Operation& operation) {
+  // A tensor without a weight takes its neighbour's weight type, so that it adds no variant.
+  DType weight = TensorTypes{}.weight;
+  if (operation.norm != NormScope::none) {
+    weight = problem.tasks[0].input.dtype;
+    for (std::size_t i = problem.tasks.size(); i-- > 0;) {
+      if (problem.tasks[i].weight != nullptr) weight = problem.tasks[i].weight_dtype;
+    }
+  }
+  for (std::size_t i = 0; i < kMaxTensors; ++i) {
+    const Task& task = problem.tasks[std::min(i, problem.tasks.size() - 1)];
+    if (task.weight != nullptr) weight = task.weight_dtype;
+    operation.types[i] = {task.input.dtype, task.output.dtype, weight};
+  }
+}
+
+MemoryOrder memory_order(const View& view) {
+  const std::int64_t token = std::abs(view.token_stride);
+  if (token != 0 && std::abs(view.head_stride) > token) return MemoryOrder::bhsd;
+  const bool batch_inner = view.batch_stride != 0 && std::abs(view.batch_stride) < token;
+  return batch_inner ? MemoryOrder::sbhd : MemoryOrder::bshd;
+}
+
+std::uint8_t floor_log2(std::int64_t value) {
+  return static_cast<std::uint8_t>(std::bit_width(static_cast<std::uint64_t>(value) | 1U) - 1);
+}
+
+}  // namespace
+
+std::string Regime::layout_class() const {
+  constexpr std::array<const char*, 3> kOrders{"bshd", "sbhd", "bhsd"};
+  return fmt::format("{}{}-{}_heads", kOrders[static_cast<int>(order)], in_place ? "-in_place" : "",
+                     1 << heads_log2);
+}
+
+Plan make_plan(const Problem& problem) {
+  Plan plan{problem.operation, {.order = memory_order(problem.tasks[0].input), .in_place = true}};
+  Operation& operation = plan.operation;
+  operation.positions = problem.placement.kind;
+  choose_types(problem, operation);
+  int width = widest_access(operation);
+  std::int64_t heads = 1;
+  for (const Task& task : problem.tasks) {
+    width = std::min({width, width_allowed(task.input), width_allowed(task.output),
+                      width_allowed(task.saved), weight_width_allowed(task)});
+    operation.grouped |=
+        (task.input.group_size | task.output.group_size | task.saved.group_size) != 0;
+    plan.regime.in_place &= task.in_place;
+    heads = std::max(heads, working_heads(task));
+  }
+  operation.width = static_cast<std::uint8_t>(width);
+  choose_table(problem.table, operation);
+  plan.regime.heads_log2 = floor_log2(std::min<std::int64_t>(heads, 8));
+  plan.regime.size_log2 = floor_log2(moved_bytes(problem));
+  return plan;
+}
+
+std::int64_t moved_bytes(const Problem& problem) {
+  std::int64_t per_channel = 0;
+  for (const Task& task : problem.tasks) {
+    if (working_heads(task) == 0) continue;
+    for (const View* view : {&task.input, &task.output, &task.saved}) {
+      per_channel += view->heads * size_of(view->dtype);
+    }
+  }
+  return per_channel * problem.operation.head_dim * problem.batch * problem.tokens;
+}
+
+bool has_work(const Problem& problem) {
+  const bool tokens = problem.batch != 0 && problem.tokens != 0;
+  return std::any_of(problem.tasks.begin(), problem.tasks.end(), [&](const Task& task) {
+    // The gradient of a weight is written even where it sums over nothing.
+    return (tokens && working_heads(task) != 0) || task.weight_gradient != nullptr;
+  });
+}
+
+std::string narrow_reason(const Problem& problem, const Operation& operation) {
+  const int widest = widest_access(operation);
+  for (std::size_t i = 0; i < problem.tasks.size(); ++i) {
+    const Task& task = problem.tasks[i];
+    for (const auto& [view, name] : {std::pair{&task.input, "input"},
+                                     {&task.output, "output"},
+                                     {&task.saved, "saved input"}}) {
+      if (width_allowed(*view) >= widest) continue;
+      return fmt::format("the {} of tensor {} has {}", name, i,
+                         view->channel_stride != size_of(view->dtype)
+                             ? "a channel stride other than 1"
+                             : "an address or a stride that is no multiple of 16 bytes");
+    }
+    if (weight_width_allowed(task) < widest) {
+      return fmt::format("the norm weight of tensor {} is not aligned to 16 bytes", i);
+    }
+  }
+  Operation roomy = operation;
+  roomy.head_dim = roomy.rotary_dim = kMaxHeadDim;
+  roomy.rotary_offset = 0;
+  if (widest < widest_access(roomy)) {
+    return fmt::format("head_dim {}, rotary_dim {} and rotary_offset {} fall on no wider boundary",
+                       operation.head_dim, operation.rotary_dim, operation.rotary_offset);
+  }
+  return operation.strided_table ? "the table is strided or misaligned, so it is read by element"
+                                 : "";
+}
+
+}  // namespace ropejit

@@ -1,0 +1,90 @@
+#include "runtime/rehearsal.hpp"
+
+#include <algorithm>
+
+#include "base/arithmetic.hpp"
+#include "base/dtype.hpp"
+#include "base/fail.hpp"
+
+namespace ropejit {
+namespace {
+
+constexpr std::int64_t kScratchBytes = std::int64_t{192} << 20;
+constexpr std::int64_t kLargestStandIn = kScratchBytes / 2;
+constexpr std::int64_t kMostStandIns = 6;
+/// Zeros that stand for every table row, of up to 512 fp64 matrices, and for every index.
+constexpr std::int64_t kZeroBytes = 16 << 10;
+constexpr std::int64_t kScratchAlignment = 256;
+
+/// Makes `view` dense at `cursor`, and moves the cursor past it.
+void relocate(View& view, const Problem& problem, MemoryOrder order, char*& cursor) {
+  const std::int64_t head = std::int64_t{problem.operation.head_dim} * size_of(view.dtype);
+  const std::int64_t token = head * view.heads;
+  view = {.data = cursor,
+          .dtype = view.dtype,
+          .batch = problem.batch,
+          .tokens = problem.tokens,
+          .heads = view.heads,
+          .batch_stride = order == MemoryOrder::sbhd ? token : token * problem.tokens,
+          .token_stride = order == MemoryOrder::bhsd   ? head
+                          : order == MemoryOrder::sbhd ? token * problem.batch
+                                                       : token,
+          .head_stride = order == MemoryOrder::bhsd ? head * problem.tokens : head,
+          .channel_stride = size_of(view.dtype)};
+  cursor += round_up(token * problem.batch * problem.tokens, kScratchAlignment);
+}
+
+void point_at_zeros(Problem& problem, const char* zeros) {
+  problem.table.first = problem.table.second = {.data = zeros};
+  problem.table.matrix_row_stride = problem.table.matrix_column_stride = 0;
+  problem.placement.indices_on_host = false;
+  for (IndexView* index :
+       {&problem.placement.indices, &problem.placement.offsets, &problem.slots}) {
+    if (index->data != nullptr)
+      *index = {.data = zeros, .dtype = index->dtype, .items = index->items};
+  }
+  for (Task& task : problem.tasks) {
+    task.weight = task.scale_tensor = nullptr;
+    task.to_slots = false;
+  }
+}
+
+}  // namespace
+
+Rehearsal::Rehearsal(const WorkStream& stream, const Problem& problem, MemoryOrder order) {
+  std::int64_t token_bytes = 0;
+  for (const Task& task : problem.tasks) {
+    token_bytes += task.input.heads * size_of(task.input.dtype);
+    if (!task.in_place) token_bytes += task.output.heads * size_of(task.output.dtype);
+  }
+  token_bytes *= problem.operation.head_dim;
+  if (token_bytes > kLargestStandIn)
+    fail(ErrorCode::unsupported, "one token outgrows the scratch memory");
+
+  Problem model = problem;
+  const std::int64_t most_tokens = kLargestStandIn / token_bytes;
+  model.tokens = std::min(problem.tokens, most_tokens);
+  model.batch = std::min(problem.batch, most_tokens / model.tokens);
+  const std::int64_t each = token_bytes * model.batch * model.tokens;
+  const std::int64_t count = std::min(kScratchBytes / each, kMostStandIns);
+  const std::int64_t bytes =
+      kZeroBytes + count * (each + 2 * std::int64_t{kMaxTensors} * kScratchAlignment);
+  memory_ = stream.allocate(bytes);
+  stream.fill(memory_.get(), 0, bytes);
+
+  point_at_zeros(model, memory_.get());
+  char* cursor = memory_.get() + kZeroBytes;
+  for (std::int64_t i = 0; i < count; ++i) {
+    for (Task& task : model.tasks) {
+      relocate(task.input, model, order, cursor);
+      if (task.in_place) {
+        task.output = task.input;
+      } else {
+        relocate(task.output, model, order, cursor);
+      }
+    }
+    problems_.push_back(model);
+  }
+}
+
+}  // namespace ropejit

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/cuda/resources.hpp"
+#include "runtime/plan.hpp"
+
+namespace ropejit {
+
+/// Stand-ins for a problem on capped scratch memory: the same heads, types and order in memory,
+/// fewer tokens if need be, and no pointer to anything of the caller's.
+class Rehearsal {
+ public:
+  /// Throws `Error` where the memory cannot be had.
+  Rehearsal(const WorkStream& stream, const Problem& problem, MemoryOrder order);
+
+  /// Stand-ins take turns, so that they do not just stay in the L2 cache.
+  [[nodiscard]] const Problem& at(int turn) const { return problems_[turn % problems_.size()]; }
+
+ private:
+  DeviceMemory memory_;
+  std::vector<Problem> problems_;
+};
+
+}  // namespace ropejit

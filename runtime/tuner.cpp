@@ -1,0 +1,141 @@
+#include "runtime/tuner.hpp"
+
+#include <string_view>
+
+#include "base/log.hpp"
+#include "generator/generate.hpp"
+#include "generator/name.hpp"
+#include "runtime/cuda/timer.hpp"
+#include "runtime/rehearsal.hpp"
+
+namespace ropejit {
+namespace {
+
+// With the largest stand-ins, about 10 ms on an H100.
+constexpr int kTrialSteps = 6;
+constexpr int kTrialReplays = 5;
+
+cache::TuningRecord record_key(const Plan& plan, const Gpu& gpu) {
+  return {.operation = name_of(plan.operation),
+          .gpu = gpu.name,
+          .layout = plan.regime.layout_class(),
+          .size_log2 = plan.regime.size_log2};
+}
+
+cache::TuningRecord record_of(const Plan& plan, const Gpu& gpu, const Launcher& winner) {
+  cache::TuningRecord record = record_key(plan, gpu);
+  record.kernel = name_of(winner.kernel->spec);
+  record.block_size = winner.block_size;
+  record.dependent_launch = winner.dependent_launch;
+  return record;
+}
+
+}  // namespace
+
+std::size_t Tuner::KeyHash::operator()(const Key& key) const {
+  static_assert(std::has_unique_object_representations_v<Key>, "padding would enter the hash");
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(&key), sizeof key});
+}
+
+std::optional<Tuner::Known> Tuner::recall(const Key& key) {
+  const std::shared_lock lock(known_mutex_);
+  const auto found = known_.find(key);
+  return found == known_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Tuner::remember(const Key& key, const Known& known) {
+  const std::unique_lock lock(known_mutex_);
+  Known& place = known_[key];
+  if (known.settled || !place.settled) place = known;
+}
+
+Launcher Tuner::launcher(const Problem& problem, const Plan& plan, const Gpu& gpu,
+                         CUstream stream) {
+  const Key key{plan, static_cast<std::int16_t>(gpu.ordinal)};
+  std::optional<Known> known = recall(key);
+  if (!known) {
+    known = first_choice(problem, plan, gpu);
+    remember(key, *known);
+  }
+  if (known->settled || driver_.may_be_capturing(stream)) return known->launcher;
+
+  // Two tunings at once would time each other. Whoever finds one under way uses the default.
+  const std::unique_lock lock(tuning_mutex_, std::try_to_lock);
+  if (!lock.owns_lock()) return known->launcher;
+  if (const auto latest = recall(key); latest && latest->settled) return latest->launcher;
+  const Launcher winner = tune(problem, plan, gpu, known->launcher);
+  remember(key, {winner, true});
+  return winner;
+}
+
+void Tuner::adopt(const Plan& plan, const Gpu& gpu, const Launcher& winner) {
+  remember({plan, static_cast<std::int16_t>(gpu.ordinal)}, {winner, true});
+  cache_.store(record_of(plan, gpu, winner));
+}
+
+Tuner::Known Tuner::first_choice(const Problem& problem, const Plan& plan, const Gpu& gpu) {
+  if (options_.log) {
+    const std::string reason = narrow_reason(problem, plan.operation);
+    if (!reason.empty()) log_line("narrow access in {}: {}", name_of(plan.operation), reason);
+  }
+  if (const std::optional<Launcher> stored = from_record(plan, gpu)) return {*stored, true};
+  const Spec spec{plan.operation, default_knobs(plan.operation, plan.regime.load())};
+  return {{&kernels_.get(spec, gpu)}, !options_.tune || !block_size_is_free(plan.operation)};
+}
+
+std::optional<Launcher> Tuner::from_record(const Plan& plan, const Gpu& gpu) {
+  const std::optional<cache::TuningRecord> record = cache_.find(record_key(plan, gpu));
+  if (!record) return std::nullopt;
+  const int block_size = record->block_size;
+  if (block_size < 32 || block_size > kMaxBlockSize || block_size % 32 != 0) return std::nullopt;
+  try {
+    const Spec spec = parse_spec(record->kernel);
+    if (spec.operation != plan.operation) return std::nullopt;
+    return Launcher{&kernels_.get(spec, gpu), block_size, record->dependent_launch};
+  } catch (const Error& error) {
+    // Its kernel may be missing where nothing can be compiled, while the default one is there.
+    if (options_.log) log_line("tuning record not used: {}", error.what());
+    return std::nullopt;
+  }
+}
+
+Launcher Tuner::tune(const Problem& problem, const Plan& plan, const Gpu& gpu,
+                     const Launcher& fallback) {
+  const Stopwatch watch;
+  std::vector<Timing> timings;
+  try {
+    const RelaxedCapture relaxed(driver_);
+    const WorkStream stream(driver_);
+    const Rehearsal rehearsal(stream, problem, plan.regime.order);
+    std::vector<Step> candidates;
+    candidates.reserve(kBlockSizes.size());
+    for (const int block_size : kBlockSizes) {
+      candidates.emplace_back([&, block_size](int turn) {
+        Launcher{fallback.kernel, block_size}.run(driver_, gpu, rehearsal.at(turn), plan,
+                                                  stream.get());
+      });
+    }
+    timings = time_on_gpu(stream, candidates, kTrialSteps, kTrialReplays);
+  } catch (const Error& error) {
+    if (options_.log) log_line("not tuned: {}: {}", name_of(fallback.kernel->spec), error.what());
+    return fallback;
+  }
+
+  std::size_t best = 0;
+  for (std::size_t i = 1; i < timings.size(); ++i) {
+    if (clearly_faster(timings[i], timings[0]) &&
+        timings[i].microseconds < timings[best].microseconds)
+      best = i;
+  }
+  const Launcher winner{fallback.kernel, kBlockSizes[best]};
+  cache_.store_or_warn(record_of(plan, gpu, winner));
+  ++counters_.tunings;
+  if (options_.log) {
+    log_line("tuned: {} for {} at 2^{} bytes: block size {}, found in {:.0f} ms",
+             name_of(winner.kernel->spec), plan.regime.layout_class(), plan.regime.size_log2,
+             winner.block_size, watch.milliseconds());
+  }
+  return winner;
+}
+
+}  // namespace ropejit
