@@ -9,6 +9,5 @@ function(ropejit_test name)
   add_test(NAME ${name} COMMAND ${name}_test)
 endfunction()
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/models/CMakeLists.txt)
-  add_subdirectory(models)
-endif()
+add_subdirectory(fake_cuda)
+add_subdirectory(models)

@@ -1,0 +1,153 @@
+#include "measure/experiment.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/arithmetic.hpp"
+#include "base/dtype.hpp"
+#include "base/fail.hpp"
+#include "generator/name.hpp"
+
+namespace ropejit {
+namespace {
+
+constexpr std::int64_t kBytesToCycle = 500'000'000;
+constexpr std::int64_t kMostSets = 64;
+constexpr std::int64_t kFewestSteps = 12;
+
+std::int64_t counted_bytes(const Workload& workload, const Sample& sample) {
+  const Problem problem = sample.invocation.problem();
+  if (!has_work(problem)) refuse("the workload has no elements to time");
+  const Table& table = problem.table;
+  if (!workload.count_table || table.kind == TableKind::frequencies) return moved_bytes(problem);
+  const std::int64_t per_column = table.kind == TableKind::matrices ? 4
+                                  : table.kind == TableKind::angles ? 1
+                                                                    : 2;
+  const std::int64_t columns = problem.operation.rotary_dim / (table.per_channel ? 1 : 2);
+  return moved_bytes(problem) + std::min(table.rows, problem.batch * problem.tokens) * columns *
+                                    per_column * size_of(table.dtype);
+}
+
+/// An operation in place touches half as much memory as it moves.
+int sets_for(const Workload& workload, std::int64_t bytes) {
+  return static_cast<int>(
+      std::min(kBytesToCycle / std::max<std::int64_t>(workload.in_place ? bytes / 2 : bytes, 1) + 1,
+               kMostSets));
+}
+
+/// A problem that reads all outputs of `writer` and writes their sums over up to four heads.
+Problem reader_of(const Problem& writer, char* sink) {
+  Problem reader = writer;
+  reader.norm = {};
+  reader.operation.norm = NormScope::none;
+  reader.operation.norm_backward = reader.operation.slots = false;
+  reader.operation.head_map = HeadMap::sum;
+  for (Task& task : reader.tasks) {
+    const View read = task.output;
+    if (task.to_slots || !kInputTypes.has(read.dtype))
+      refuse("no reader takes slots or 8-bit outputs");
+    const std::int64_t heads = read.heads / std::gcd<std::int64_t>(read.heads, 4);
+    const std::int64_t head = std::int64_t{reader.operation.head_dim} * size_of(read.dtype);
+    task = {.input = read,
+            .output = {sink, read.dtype, read.batch, read.tokens, heads, read.tokens * heads * head,
+                       heads * head, head, size_of(read.dtype)},
+            .rotate = false,
+            .saved = {}};
+    sink += round_up(read.batch * read.tokens * heads * head, 256);
+  }
+  return reader;
+}
+
+}  // namespace
+
+Experiment::Experiment(Engine& engine, const Workload& workload, int device)
+    : side_(engine.gpu_side()),
+      gpu_(side_.driver.gpu(device)),
+      current_(side_.driver, gpu_),
+      stream_(side_.driver),
+      sample_(workload),
+      bytes_(counted_bytes(workload, sample_)),
+      staging_(stream_, sample_, device, sets_for(workload, bytes_)) {
+  for (int set = 0; set < staging_.sets(); ++set)
+    problems_.push_back(staging_.invocation(set).problem());
+  plan_ = make_plan(problems_[0]);
+}
+
+Launcher Experiment::usual_launcher() {
+  return side_.tuner.launcher(problems_[0], plan_, gpu_, stream_.get());
+}
+
+Launcher Experiment::launcher(Knobs knobs, int block_size, bool dependent_launch) {
+  return {&side_.kernels.get({plan_.operation, knobs}, gpu_), block_size, dependent_launch};
+}
+
+Results Experiment::run(const Launcher& launcher) {
+  staging_.reset();
+  launch(launcher, 0);
+  return staging_.download();
+}
+
+void Experiment::launch(const Launcher& launcher, int step) const {
+  launcher.run(side_.driver, gpu_, problems_[step % problems_.size()], plan_, stream_.get());
+}
+
+int Experiment::steps() const { return static_cast<int>(round_up(kFewestSteps, staging_.sets())); }
+
+Comparison Experiment::time(const std::vector<Launcher>& launchers, int replays) {
+  // The copy cycles through as much memory as the launches do. Each set reads one half of its own
+  // buffer and writes the other; what it reads is a set's random input, repeated.
+  const std::int64_t half = bytes_ / 2;
+  const std::int64_t pitch = round_up(half, 512);
+  const auto input = static_cast<std::int64_t>(sample_.buffers[0].bytes.size());
+  std::vector<DeviceMemory> buffers;
+  for (int set = 0; set < staging_.sets(); ++set) {
+    char* source = buffers.emplace_back(stream_.allocate(2 * pitch)).get();
+    for (std::int64_t done = 0; done < half; done += input)
+      stream_.copy(source + done, staging_.address(0), std::min(input, half - done));
+  }
+
+  std::vector<Step> contenders;
+  contenders.reserve(launchers.size() + 1);
+  for (const Launcher& launcher : launchers)
+    contenders.emplace_back([&](int step) { launch(launcher, step); });
+  contenders.emplace_back([&](int step) {
+    char* source = buffers[step % buffers.size()].get();
+    stream_.copy(source + pitch, source, half);
+  });
+  std::vector<Timing> timings = time_on_gpu(stream_, contenders, steps(), replays);
+  const Timing copy = timings.back();
+  timings.pop_back();
+  return {timings, copy};
+}
+
+std::vector<Timing> Experiment::time_with_reader(const std::vector<Launcher>& launchers,
+                                                 int replays) {
+  const DeviceMemory sink = stream_.allocate(bytes_ + 256 * kMaxTensors);
+  std::vector<Problem> readers;
+  readers.reserve(problems_.size());
+  for (const Problem& problem : problems_) readers.push_back(reader_of(problem, sink.get()));
+  const Plan plan = make_plan(readers[0]);
+  const Launcher reader{&side_.kernels.get({plan.operation, {2, CacheHints::none}}, gpu_),
+                        kDefaultBlockSize, false};
+
+  std::vector<Step> contenders;
+  contenders.reserve(launchers.size());
+  for (const Launcher& launcher : launchers) {
+    contenders.emplace_back([&](int step) {
+      launch(launcher, step);
+      reader.run(side_.driver, gpu_, readers[step % readers.size()], plan, stream_.get());
+    });
+  }
+  return time_on_gpu(stream_, contenders, steps(), replays);
+}
+
+Benchmark benchmark(Engine& engine, const Workload& workload, int device) {
+  Experiment experiment(engine, workload, device);
+  const Launcher launcher = experiment.usual_launcher();
+  const Verdict verdict = experiment.verify(launcher);
+  const Comparison comparison = experiment.time({launcher});
+  return {name_of(launcher.kernel->spec), launcher.block_size, experiment.bytes(),
+          comparison.launchers[0],        comparison.copy,     verdict};
+}
+
+}  // namespace ropejit

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <random>
+
+#include "measure/sample.hpp"
+
+namespace ropejit {
+
+/// What the functions that make up a sample share.
+class Maker {
+ public:
+  Maker(const Workload& made, Sample& sample)
+      : workload(made),
+        operation(made.operation),
+        call(sample.invocation.call),
+        sample_(sample),
+        random_(made.scramble) {}
+
+  /// A tensor in a buffer of its own, which ends with its last element. Empty strides are dense.
+  Tensor allocate(Buffer::Use use, DType dtype, const Extents& shape, Extents strides = {},
+                  std::int64_t shift = 0);
+
+  /// Calls `value` for each element in turn, last dimension fastest.
+  static void fill(const Tensor& tensor, const std::function<double(std::int64_t index)>& value);
+  /// Normally distributed, and quick for large tensors.
+  void fill_random(const Tensor& tensor, double mean = 0.0, double deviation = 1.0);
+
+  /// From 0 to `count` - 1.
+  std::int64_t pick(std::int64_t count) { return static_cast<std::int64_t>(random_() % count); }
+  double uniform(double low, double high) {
+    return low + (high - low) * 0x1p-53 * static_cast<double>(random_() >> 11);
+  }
+  /// True at random, and only in a scrambled workload.
+  bool sometimes(int one_in = 2) { return workload.scramble != 0 && pick(one_in) == 0; }
+
+  const Workload& workload;
+  const Operation& operation;
+  Call& call;
+
+ private:
+  Sample& sample_;
+  std::mt19937_64 random_;
+};
+
+/// The tensor that starts `elements` further on.
+Tensor advanced(Tensor tensor, std::int64_t elements);
+
+/// Sets the call's positions, shard and token range. Returns the rows that a table needs.
+std::int64_t make_positions(Maker& maker);
+
+void make_coefficients(Maker& maker, std::int64_t rows);
+
+/// Sets the operands, and the gradients for the backward of a norm.
+void make_operands(Maker& maker, Gradients& gradients);
+
+}  // namespace ropejit

@@ -1,0 +1,116 @@
+#include "measure/sample.hpp"
+
+#include <cstring>
+
+#include "base/dtype.hpp"
+#include "measure/maker.hpp"
+#include "runtime/host/scalar.hpp"
+#include "runtime/validate/resolve.hpp"
+
+namespace ropejit {
+namespace {
+
+/// Calls `visit` with the start of each run along the last dimension.
+void for_each_run(const Tensor& tensor, std::size_t dimension, char* start,
+                  const std::function<void(char*)>& visit) {
+  if (dimension + 1 == tensor.shape.size()) return visit(start);
+  const std::int64_t step = tensor.strides[dimension] * size_of(tensor.dtype);
+  for (std::int64_t i = 0; i < tensor.shape[dimension]; ++i)
+    for_each_run(tensor, dimension + 1, start + i * step, visit);
+}
+
+}  // namespace
+
+Tensor advanced(Tensor tensor, std::int64_t elements) {
+  tensor.data = static_cast<char*>(tensor.data) + elements * size_of(tensor.dtype);
+  return tensor;
+}
+
+Tensor Maker::allocate(Buffer::Use use, DType dtype, const Extents& shape, Extents strides,
+                       std::int64_t shift) {
+  if (strides.empty()) {
+    strides = shape;
+    std::int64_t step = 1;
+    for (std::size_t d = shape.size(); d-- > 0; step *= shape[d]) strides[d] = step;
+  }
+  std::int64_t before = shift;
+  std::int64_t after = 1;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    (strides[d] < 0 ? before : after) +=
+        std::abs(strides[d]) * std::max<std::int64_t>(shape[d] - 1, 0);
+  }
+  Buffer& buffer = sample_.buffers.emplace_back(
+      Buffer{use, std::vector<char>((before + after) * size_of(dtype), kUnwritten)});
+  return advanced({buffer.bytes.data(), dtype, shape, strides, kHost}, before);
+}
+
+void Maker::fill(const Tensor& tensor, const std::function<double(std::int64_t)>& value) {
+  const std::size_t last = tensor.shape.size() - 1;
+  const std::int64_t step = tensor.strides[last] * size_of(tensor.dtype);
+  std::int64_t index = 0;
+  for_each_run(tensor, 0, static_cast<char*>(tensor.data), [&](char* run) {
+    for (std::int64_t i = 0; i < tensor.shape[last]; ++i)
+      store_real(run + i * step, tensor.dtype, value(index++));
+  });
+}
+
+void Maker::fill_random(const Tensor& tensor, double mean, double deviation) {
+  // Runs are cut from a pool at random places, so no two heads or tokens are alike.
+  constexpr std::int64_t kPlaces = 4093;
+  const std::size_t last = tensor.shape.size() - 1;
+  const std::int64_t length = tensor.shape[last];
+  const std::int64_t bytes = size_of(tensor.dtype);
+  std::vector<char> pool((kPlaces + length) * bytes);
+  std::normal_distribution<double> normal(mean, deviation);
+  for (std::int64_t i = 0; i < kPlaces + length; ++i)
+    store_real(&pool[i * bytes], tensor.dtype, normal(random_));
+  const std::int64_t piece = tensor.strides[last] == 1 ? length : 1;
+  for_each_run(tensor, 0, static_cast<char*>(tensor.data), [&](char* run) {
+    const char* source = &pool[pick(kPlaces) * bytes];
+    for (std::int64_t i = 0; i < length; i += piece)
+      std::memcpy(run + i * tensor.strides[last] * bytes, source + i * bytes, piece * bytes);
+  });
+}
+
+Problem Invocation::problem() const {
+  return gradients.empty() ? resolve(call) : resolve_backward(call, gradients, workspace);
+}
+
+void Invocation::for_each_tensor(const std::function<void(Tensor&)>& visit) {
+  std::vector<Tensor*> all{&call.coefficients.first, &call.coefficients.second, &call.slots};
+  for (Operand& o : call.tensors)
+    all.insert(all.end(), {&o.input, &o.output, &o.norm_weight, &o.scale_tensor});
+  for (Gradient& g : gradients) all.insert(all.end(), {&g.output, &g.input, &g.norm_weight});
+  if (auto* linear = std::get_if<Linear>(&call.positions)) all.push_back(&linear->offsets);
+  if (auto* packed = std::get_if<Packed>(&call.positions))
+    all.insert(all.end(), {&packed->cu_seqlens, &packed->offsets});
+  if (auto* grid = std::get_if<Grid>(&call.positions))
+    all.insert(all.end(), {&grid->sample_sizes, &grid->start_frames});
+  if (auto* ids = std::get_if<Ids>(&call.positions)) all.push_back(&ids->ids);
+  for (Tensor* tensor : all) {
+    if (tensor->given()) visit(*tensor);
+  }
+}
+
+Sample::Sample(const Workload& workload) {
+  const Operation& operation = workload.operation;
+  validate(Spec{operation});
+  Call& call = invocation.call;
+  if (operation.axes > 1)
+    call.split = {operation.split.begin(), operation.split.begin() + operation.axes};
+  call.pairing = operation.pairing;
+  // `Runtime::backward` is told of the forward, and transposes by itself.
+  call.conjugate = operation.conjugate != operation.norm_backward;
+  call.layout = workload.layout;
+  call.rotary_dim = operation.rotary_dim;
+  call.rotary_offset = operation.rotary_offset;
+  call.axis_order = operation.axis_order;
+  call.norm.scope = operation.norm;
+
+  Maker maker(workload, *this);
+  make_operands(maker, invocation.gradients);
+  make_coefficients(maker, std::max(make_positions(maker), workload.table_rows));
+  static_cast<void>(invocation.problem());
+}
+
+}  // namespace ropejit

@@ -1,0 +1,180 @@
+#include "measure/sweep.hpp"
+
+#include <fmt/format.h>
+
+#include <numeric>
+
+#include "base/arithmetic.hpp"
+#include "base/dtype.hpp"
+#include "generator/name.hpp"
+
+namespace ropejit {
+namespace {
+
+constexpr std::int64_t kUsualBytes = 100'000'000;
+constexpr double kWorstRatio = 0.90;
+constexpr std::array kPairings{"half", "interleaved"};
+
+class Sweep {
+ public:
+  /// `kernel` is an operation's name without its width. Tokens are set so that `bytes` are moved.
+  static Workload make(std::string name, const std::string& kernel,
+                       std::vector<std::int64_t> heads = {32, 8}, std::int64_t batch = 1,
+                       std::int64_t bytes = kUsualBytes) {
+    Workload workload{.name = std::move(name),
+                      .operation = parse_operation(kernel + "-w1"),
+                      .batch = batch,
+                      .heads = std::move(heads),
+                      .target = kWorstRatio};
+    Operation& operation = workload.operation;
+    operation.width = static_cast<std::uint8_t>(widest_access(operation));
+    const std::int64_t all_heads =
+        std::accumulate(workload.heads.begin(), workload.heads.end(), std::int64_t{0});
+    const std::int64_t element =
+        size_of(operation.types[0].input) + size_of(operation.types[0].output);
+    workload.tokens = ceil_div(bytes, batch * all_heads * operation.head_dim * element);
+    workload.count_table = all_heads <= 8;
+    return workload;
+  }
+
+  void add(Workload workload) { workloads.push_back(std::move(workload)); }
+
+  void add_both_ways(Workload workload) {
+    add(workload);
+    workload.name += "/backward";
+    workload.operation.conjugate = true;
+    for (TensorTypes& types : workload.operation.types) std::swap(types.input, types.output);
+    add(workload);
+  }
+
+  std::vector<Workload> workloads;
+};
+
+std::string plain(int head_dim, const char* pairing, std::string_view window = "") {
+  return fmt::format("d{}{}-{}-bf16-linear-cos_sin.bf16", head_dim, window, pairing);
+}
+
+void sweep_shapes(Sweep& sweep, const char* pairing) {
+  for (const int head_dim : {32, 64, 72, 80, 96, 120, 128, 192, 256, 512}) {
+    sweep.add_both_ways(
+        Sweep::make(fmt::format("head_dim/{}-{}", head_dim, pairing), plain(head_dim, pairing)));
+  }
+  for (const int heads : {1, 2, 3, 4, 5, 8, 12, 28, 64, 128}) {
+    sweep.add_both_ways(
+        Sweep::make(fmt::format("heads/{}-{}", heads, pairing), plain(128, pairing), {heads}));
+  }
+  for (const auto& [head_dim, window] : {std::pair{64, "-r16"},
+                                         {80, "-r20"},
+                                         {80, "-r32"},
+                                         {96, "-r24"},
+                                         {128, "-r64"},
+                                         {128, "-r96"},
+                                         {192, "-r64-o128"},
+                                         {256, "-r64"}}) {
+    sweep.add_both_ways(Sweep::make(fmt::format("window/{}{}-{}", head_dim, window, pairing),
+                                    plain(head_dim, pairing, window)));
+  }
+}
+
+void sweep_layouts(Sweep& sweep, const char* pairing) {
+  for (const int head_dim : {64, 128}) {
+    const auto variant = [&](const char* name, std::vector<std::int64_t> heads = {32, 8},
+                             std::int64_t bytes = kUsualBytes) {
+      return Sweep::make(fmt::format("layout/{}-{}-{}", name, head_dim, pairing),
+                         plain(head_dim, pairing), std::move(heads), 4, bytes);
+    };
+    for (const auto& [name, layout] : {std::pair{"bhsd", Layout::bhsd}, {"sbhd", Layout::sbhd}}) {
+      Workload workload = variant(name);
+      workload.layout = layout;
+      sweep.add_both_ways(workload);
+    }
+    Workload fused = variant("fused-qkv", {32, 8, 8});
+    fused.fused = true;
+    fused.copied = 1;
+    sweep.add_both_ways(fused);
+    fused.name = variant("fused-qkv-in-place").name;
+    fused.in_place = true;
+    sweep.add_both_ways(fused);
+    sweep.add_both_ways(variant("25MB", {32, 8}, kUsualBytes / 4));
+  }
+  Workload misaligned =
+      Sweep::make(fmt::format("misaligned/shifted-{}", pairing), plain(128, pairing));
+  misaligned.target = 0.6;
+  misaligned.shift = 1;
+  sweep.add_both_ways(misaligned);
+  misaligned = Sweep::make(fmt::format("misaligned/46-{}", pairing), plain(46, pairing));
+  misaligned.target = 0.6;
+  sweep.add_both_ways(misaligned);
+}
+
+void sweep_types(Sweep& sweep, const char* pairing) {
+  for (const char* types : {"fp16", "fp32", "bf16_to_fp32", "fp16_to_fp32"}) {
+    sweep.add_both_ways(Sweep::make(fmt::format("dtype/{}-{}", types, pairing),
+                                    fmt::format("d128-{}-{}-linear-cos_sin.fp32", pairing, types)));
+  }
+  for (const char* table :
+       {"linear-cos_sin.fp16", "linear-cos_sin.fp32", "linear-cos_sin.fp64",
+        "linear-cos_sin.bf16-per_channel", "linear-cos_sin.fp32-per_channel", "linear-complex.fp32",
+        "linear-complex.fp64", "linear-angles.fp32", "linear-matrices.fp32",
+        "linear-frequencies.fp64", "ids-cos_sin.fp32", "ids-robin24.20.20-cos_sin.bf16",
+        "ids-robin24.20.20-frequencies.fp64", "grid-split22.21.21-complex.fp32"}) {
+    sweep.add_both_ways(Sweep::make(fmt::format("table/{}-{}", table, pairing),
+                                    fmt::format("d128-{}-bf16-{}", pairing, table)));
+  }
+}
+
+void sweep_fusions(Sweep& sweep) {
+  Workload sum = Sweep::make("fusion/split-qkv-backward",
+                             "d128-half-conj-bf16-linear-angles.fp32-per_channel-sum", {32, 32, 32},
+                             2, 2 * kUsualBytes);
+  sum.fan = 4;
+  sum.copied = 1;
+  sum.layout = Layout::sbhd;
+  sweep.add(sum);
+  for (const auto& [name, types] :
+       {std::pair{"paged", "bf16"}, {"paged-fp8", "bf16.bf16_to_e4m3"}}) {
+    Workload paged =
+        Sweep::make(fmt::format("fusion/{}", name),
+                    fmt::format("d128-half-{}-ids-cos_sin.bf16-slots", types), {32, 8, 8});
+    paged.copied = 1;
+    sweep.add(paged);
+  }
+}
+
+}  // namespace
+
+std::vector<Workload> sweep_workloads() {
+  Sweep sweep;
+  for (const char* pairing : kPairings) {
+    sweep_shapes(sweep, pairing);
+    sweep_layouts(sweep, pairing);
+    sweep_types(sweep, pairing);
+  }
+  for (const int sequences : {1, 16, 256, 4096}) {
+    Workload packed =
+        Sweep::make(fmt::format("packed/{}", sequences), "d128-half-bf16-packed-cos_sin.bf16");
+    packed.sequences = sequences;
+    sweep.add_both_ways(packed);
+  }
+  sweep_fusions(sweep);
+  for (const char* name : {"decode", "llama-prefill"}) {
+    for (const int tokens : {1, 4, 16, 64, 128, 256}) {
+      Workload few = workload_named(name);
+      few.name = fmt::format("tokens/{}-{}", tokens, few.in_place ? "in-place" : "out-of-place");
+      few.batch = 1;
+      few.tokens = tokens;
+      few.target = 1.0;
+      sweep.add(few);
+    }
+  }
+  for (const int times : {1, 3, 10}) {
+    Workload video = workload_named("wan-720p");
+    video.name = fmt::format("scale/wan-720p-x{}", times);
+    video.tokens *= times;
+    video.grid[0] *= times;
+    sweep.add(video);
+  }
+  return std::move(sweep.workloads);
+}
+
+}  // namespace ropejit

@@ -1,0 +1,151 @@
+#include "measure/verdict.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <future>
+#include <thread>
+
+#include "base/dtype.hpp"
+#include "runtime/host/reference.hpp"
+#include "runtime/host/scalar.hpp"
+
+namespace ropejit {
+namespace {
+
+void merge(Verdict& into, const Verdict& part) {
+  into.elements += part.elements;
+  into.wrong += part.wrong;
+  into.largest_error = std::max(into.largest_error, part.largest_error);
+  into.share_of_bound = std::max(into.share_of_bound, part.share_of_bound);
+  if (into.first_fault.empty()) into.first_fault = part.first_fault;
+}
+
+bool within_bound(const char* found, DType dtype, const Exact& exact, Verdict& verdict) {
+  const double value = load_real(found, dtype);
+  const double wanted =
+      dtype == DType::fp8_e4m3 ? std::clamp(exact.value, -kLargestE4m3, kLargestE4m3) : exact.value;
+  if (value == wanted || (std::isnan(value) && std::isnan(wanted))) return true;
+  const double error = std::abs(value - wanted);
+  const double bound = unit_in_last_place(dtype, std::abs(wanted) + exact.slack) / 2 + exact.slack;
+  verdict.largest_error = std::max(verdict.largest_error, error);
+  verdict.share_of_bound = std::max(verdict.share_of_bound, error / bound);
+  return error <= bound;
+}
+
+/// Judges elements of one written buffer, and puts back what each was before the run. What then
+/// still differs from the sample was written without leave.
+class Examiner {
+ public:
+  Examiner(const Sample& sample, Results& results, const char* inside, DType dtype)
+      : dtype_(dtype) {
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (!sample.buffers[i].holds(inside)) continue;
+      before_ = sample.buffers[i].bytes.data();
+      after_ = results[i].data();
+    }
+  }
+
+  /// `place` points into the sample. `where` gives its description, when one is needed.
+  template <class Where>
+  void examine(const char* place, const Exact& exact, const char* kept, Where where) {
+    char* found = after_ + (place - before_);
+    const int bytes = size_of(dtype_);
+    ++verdict.elements;
+    if (kept != nullptr ? std::memcmp(found, kept, bytes) != 0
+                        : !within_bound(found, dtype_, exact, verdict)) {
+      if (verdict.wrong++ == 0)
+        verdict.first_fault =
+            fmt::format("{} is {}, not {}", where(), load_real(found, dtype_), exact.value);
+    }
+    std::memcpy(found, place, bytes);
+  }
+
+  Verdict verdict;
+
+ private:
+  DType dtype_;
+  const char* before_ = nullptr;
+  char* after_ = nullptr;
+};
+
+struct Share {
+  Verdict verdict;
+  std::vector<Exact> weight_gradient;
+};
+
+Share judge_tokens(const Sample& sample, Results& results, const Problem& problem,
+                   std::size_t index, std::int64_t begin, std::int64_t end) {
+  const Task& task = problem.tasks[index];
+  Reference reference(problem, task);
+  Examiner examiner(sample, results, task.output.data, task.output.dtype);
+  for (std::int64_t row = begin; row < end; ++row) {
+    reference.compute(row / problem.tokens, row % problem.tokens);
+    for (std::int64_t head = 0; head < task.output.heads; ++head) {
+      const char* start = reference.destination(head);
+      for (std::int64_t c = 0; c < problem.operation.head_dim && start != nullptr; ++c) {
+        examiner.examine(start + c * task.output.channel_stride, reference.result(head, c),
+                         reference.kept(head, c), [&] {
+                           return fmt::format("tensor {}, sample {}, token {}, head {}, channel {}",
+                                              index, row / problem.tokens, row % problem.tokens,
+                                              head, c);
+                         });
+      }
+    }
+  }
+  return {examiner.verdict, reference.weight_gradient()};
+}
+
+Verdict judge_task(const Sample& sample, Results& results, const Problem& problem,
+                   std::size_t index) {
+  const Task& task = problem.tasks[index];
+  const std::int64_t rows = problem.batch * problem.tokens;
+  const std::int64_t workers =
+      std::clamp<std::int64_t>(rows / 256, 1, std::max(std::thread::hardware_concurrency(), 1U));
+  std::vector<std::future<Share>> shares;
+  for (std::int64_t w = 0; w < workers; ++w) {
+    shares.push_back(std::async(workers > 1 ? std::launch::async : std::launch::deferred, [&, w] {
+      return judge_tokens(sample, results, problem, index, rows * w / workers,
+                          rows * (w + 1) / workers);
+    }));
+  }
+  Verdict verdict;
+  std::vector<Exact> sums;
+  for (auto& future : shares) {
+    const Share share = future.get();
+    merge(verdict, share.verdict);
+    sums.resize(share.weight_gradient.size());
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      sums[i] = {sums[i].value + share.weight_gradient[i].value,
+                 sums[i].slack + share.weight_gradient[i].slack};
+    }
+  }
+  if (!task.has_weight_gradient) return verdict;
+  Examiner examiner(sample, results, task.weight_gradient, task.weight_dtype);
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    examiner.examine(task.weight_gradient + i * size_of(task.weight_dtype), sums[i], nullptr, [&] {
+      return fmt::format("element {} of the weight gradient of tensor {}", i, index);
+    });
+  }
+  merge(verdict, examiner.verdict);
+  return verdict;
+}
+
+}  // namespace
+
+Verdict judge(const Sample& sample, Results results) {
+  const Problem problem = sample.invocation.problem();
+  Verdict verdict;
+  for (std::size_t i = 0; i < problem.tasks.size(); ++i)
+    merge(verdict, judge_task(sample, results, problem, i));
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (results[i].empty() || results[i] == sample.buffers[i].bytes) continue;
+    merge(verdict,
+          {.wrong = 1, .first_fault = fmt::format("buffer {} was written outside its tensors", i)});
+  }
+  return verdict;
+}
+
+}  // namespace ropejit

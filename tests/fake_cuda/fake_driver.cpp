@@ -1,0 +1,334 @@
+#pragma GCC visibility push(default)
+#include <cuda.h>
+#pragma GCC visibility pop
+
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "runtime/cuda/driver.hpp"
+#include "tests/fake_cuda/executor.hpp"
+#include "tests/fake_cuda/fake_cuda.hpp"
+
+// NOLINTBEGIN(readability-identifier-naming, performance-no-int-to-ptr): the driver's own types.
+
+struct CUctx_st {
+  int device;
+};
+struct CUlib_st {
+  std::string source;
+};
+struct CUkern_st {
+  const CUlib_st* library;
+  std::string entry_point;
+  std::once_flag compiled{};
+  fake_cuda::HostKernel host{};
+};
+struct CUgraph_st {
+  std::vector<std::function<void()>> nodes;
+};
+struct CUgraphExec_st : CUgraph_st {};
+struct CUstream_st {
+  CUgraph capture = nullptr;
+  bool global = false;
+  int faults_before = 0;
+};
+struct CUevent_st {
+  double microseconds = 0.0;
+};
+
+namespace fake_cuda {
+namespace {
+
+struct Machine {
+  std::mutex mutex;
+  std::deque<CUctx_st> contexts;
+  std::deque<CUlib_st> libraries;
+  std::deque<CUkern_st> kernels;
+  std::atomic<int> global_captures = 0;
+};
+
+// Never destroyed: a real driver also outlives static destructors.
+Machine& machine() {
+  static Machine& instance = *new Machine;
+  return instance;
+}
+
+thread_local std::vector<CUcontext> context_stack;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+thread_local double clock_microseconds = 0.0;
+
+/// Calls that allocate, load or wait break a global capture, unless this thread is relaxed.
+CUresult unsafe_call() {
+  if (machine().global_captures == 0 || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED)
+    return CUDA_SUCCESS;
+  ++tally().broken_captures;
+  return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+CUresult enqueue(CUstream stream, std::function<void()> work) {
+  if (context_stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (stream != nullptr && stream->capture != nullptr) {
+    stream->capture->nodes.push_back(std::move(work));
+  } else {
+    work();
+  }
+  return CUDA_SUCCESS;
+}
+
+template <class T, class Value>
+CUresult give(T* out, Value value) {
+  *out = value;
+  return CUDA_SUCCESS;
+}
+
+template <class T>
+CUresult destroy(T* object) {
+  delete object;
+  return CUDA_SUCCESS;
+}
+
+// One function for each member of ropejit::Driver, under the member's name.
+namespace api {
+
+CUresult init(unsigned /*flags*/) {
+  ++tally().inits;
+  return script().architectures.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
+
+CUresult get_error_name(CUresult error, const char** name) {
+  if (error == CUDA_ERROR_OUT_OF_MEMORY) return give(name, "CUDA_ERROR_OUT_OF_MEMORY");
+  return error == CUDA_ERROR_INVALID_IMAGE ? give(name, "CUDA_ERROR_INVALID_IMAGE")
+                                           : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult device_count(int* count) {
+  return give(count, static_cast<int>(script().architectures.size()));
+}
+CUresult device_get(CUdevice* device, int ordinal) { return give(device, ordinal); }
+
+CUresult device_attribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const int arch = script().architectures[device];
+  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 2);
+  return give(value,
+              attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? arch / 10 : arch % 10);
+}
+
+CUresult device_name(char* name, int length, CUdevice device) {
+  std::snprintf(name, length, "Fake GPU %d", script().architectures[device]);
+  return CUDA_SUCCESS;
+}
+
+CUresult retain_primary_context(CUcontext* context, CUdevice device) {
+  const std::lock_guard lock(machine().mutex);
+  return give(context, &machine().contexts.emplace_back(CUctx_st{device}));
+}
+
+CUresult current_device(CUdevice* device) {
+  return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT
+                               : give(device, context_stack.back()->device);
+}
+
+CUresult push_context(CUcontext context) {
+  context_stack.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult pop_context(CUcontext* context) {
+  *context = context_stack.back();
+  context_stack.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult load_library(CUlibrary* library, const void* image, CUjit_option* /*options*/,
+                      void** /*values*/, unsigned /*count*/, CUlibraryOption* /*more*/,
+                      void** /*more_values*/, unsigned /*more_count*/) {
+  char* source = nullptr;
+  const long version = std::strtol(static_cast<const char*>(image), &source, 10);
+  if (version == 0 || version / 1000 > script().driver_version / 1000)
+    return CUDA_ERROR_INVALID_IMAGE;
+  const std::lock_guard lock(machine().mutex);
+  return give(library, &machine().libraries.emplace_back(CUlib_st{source + 1}));
+}
+
+CUresult library_kernel(CUkernel* kernel, CUlibrary library, const char* name) {
+  const std::lock_guard lock(machine().mutex);
+  CUkern_st& made = machine().kernels.emplace_back();
+  made.library = library;
+  made.entry_point = name;
+  return give(kernel, &made);
+}
+
+CUresult kernel_function(CUfunction* function, CUkernel kernel) {
+  return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT
+                               : give(function, reinterpret_cast<CUfunction>(kernel));
+}
+
+CUresult occupancy(int* blocks, CUfunction /*function*/, int /*block_size*/, size_t /*shared*/) {
+  return give(blocks, 2);
+}
+
+CUresult launch(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                void** /*extra*/) {
+  CUkern_st& kernel = *reinterpret_cast<CUkernel>(function);
+  if (config->gridDimX == 0 || config->gridDimX > 0x7fffffff || config->blockDimX > 512 ||
+      config->sharedMemBytes > 48 << 10) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const std::string& source = kernel.library->source;
+  const std::size_t name = source.find(": ") + 2;
+  const LaunchRecord record{source.substr(name, source.find('\n') - name),
+                            fake_cuda::current_device(), config->blockDimX, config->numAttrs > 0};
+  if (script().on_launch) script().on_launch(record);
+  const double cost = script().cost(record);
+  if (!script().execute) return enqueue(config->hStream, [cost] { clock_microseconds += cost; });
+
+  std::call_once(kernel.compiled,
+                 [&] { kernel.host = compile_for_host(source, kernel.entry_point); });
+  std::vector<std::vector<char>> copies;
+  for (unsigned i = 0; i < kernel.host.entry->argument_count; ++i) {
+    const char* bytes = static_cast<const char*>(arguments[i]);
+    copies.emplace_back(bytes, bytes + kernel.host.entry->argument_bytes[i]);
+  }
+  return enqueue(config->hStream, [&kernel, copies, shape = *config, cost]() mutable {
+    std::vector<void*> pointers;
+    pointers.reserve(copies.size());
+    for (auto& copy : copies) pointers.push_back(copy.data());
+    execute(kernel.host, shape.gridDimX, shape.blockDimX, shape.sharedMemBytes, pointers.data());
+    clock_microseconds += cost;
+  });
+}
+
+CUresult is_capturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return give(status, stream != nullptr && stream->capture != nullptr
+                          ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                          : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+CUresult exchange_capture_mode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
+CUresult create_stream(CUstream* stream, unsigned /*flags*/) {
+  return give(stream, new CUstream_st);
+}
+CUresult destroy_stream(CUstream stream) { return destroy(stream); }
+
+CUresult synchronize(CUstream stream) {
+  ++tally().synchronisations;
+  if (stream == nullptr || stream->capture == nullptr) return unsafe_call();
+  ++tally().broken_captures;
+  return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+CUresult begin_capture(CUstream stream, CUstreamCaptureMode mode) {
+  *stream = {new CUgraph_st, mode == CU_STREAM_CAPTURE_MODE_GLOBAL, tally().broken_captures};
+  if (stream->global) ++machine().global_captures;
+  return CUDA_SUCCESS;
+}
+
+CUresult end_capture(CUstream stream, CUgraph* graph) {
+  if (stream->global) --machine().global_captures;
+  *graph = std::exchange(stream->capture, nullptr);
+  if (stream->faults_before == tally().broken_captures) return CUDA_SUCCESS;
+  delete std::exchange(*graph, nullptr);
+  return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
+CUresult instantiate_graph(CUgraphExec* executable, CUgraph graph, unsigned long long /*flags*/) {
+  return give(executable, new CUgraphExec_st{*graph});
+}
+
+CUresult launch_graph(CUgraphExec graph, CUstream /*stream*/) {
+  for (const auto& node : graph->nodes) node();
+  return CUDA_SUCCESS;
+}
+
+CUresult destroy_graph(CUgraph graph) { return destroy(graph); }
+CUresult destroy_executable_graph(CUgraphExec graph) { return destroy(graph); }
+CUresult create_event(CUevent* event, unsigned /*flags*/) { return give(event, new CUevent_st); }
+CUresult record_event(CUevent event, CUstream /*stream*/) {
+  return give(&event->microseconds, clock_microseconds);
+}
+CUresult destroy_event(CUevent event) { return destroy(event); }
+
+CUresult elapsed_time(float* milliseconds, CUevent start, CUevent end) {
+  return give(milliseconds, static_cast<float>((end->microseconds - start->microseconds) / 1000.0));
+}
+
+CUresult allocate(CUdeviceptr* address, size_t bytes, CUstream /*stream*/) {
+  if (const CUresult result = unsafe_call(); result != CUDA_SUCCESS) return result;
+  void* memory = nullptr;  // Exactly as long as asked for, so that ASan sees any overrun.
+  if (script().out_of_memory || posix_memalign(&memory, 256, bytes) != 0)
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  ++tally().allocations;
+  ++tally().live_allocations;
+  return give(address, reinterpret_cast<CUdeviceptr>(memory));
+}
+
+CUresult free(CUdeviceptr address, CUstream /*stream*/) {
+  --tally().live_allocations;
+  std::free(reinterpret_cast<void*>(address));
+  return unsafe_call();
+}
+
+CUresult fill(CUdeviceptr target, unsigned char byte, size_t bytes, CUstream stream) {
+  return enqueue(stream, [=] {
+    if (script().execute) std::memset(reinterpret_cast<void*>(target), byte, bytes);
+  });
+}
+
+CUresult copy(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  return enqueue(stream, [=] {
+    if (script().execute)
+      std::memcpy(reinterpret_cast<void*>(target), reinterpret_cast<void*>(source), bytes);
+    clock_microseconds += 10.0;
+  });
+}
+
+CUresult memory_info(size_t* free_bytes, size_t* total_bytes) {
+  return give(free_bytes, *total_bytes = size_t{16} << 30);
+}
+
+}  // namespace api
+}  // namespace
+
+Script& script() {
+  static Script& instance = *[] {
+    const char* execute = std::getenv("FAKE_CUDA_EXECUTE");
+    return new Script{.execute = execute == nullptr || std::string_view(execute) != "0"};
+  }();
+  return instance;
+}
+
+Tally& tally() {
+  static Tally instance;
+  return instance;
+}
+
+int current_device() { return context_stack.empty() ? -1 : context_stack.back()->device; }
+
+}  // namespace fake_cuda
+
+CUresult cuDriverGetVersion(int* driverVersion) {
+  return fake_cuda::give(driverVersion, fake_cuda::script().driver_version);
+}
+
+CUresult cuGetProcAddress(const char* symbol, void** pfn, int cudaVersion, cuuint64_t /*flags*/,
+                          CUdriverProcAddressQueryResult* /*symbolStatus*/) {
+  // The cast checks each function against the typedef of the version that it is asked for at.
+#define OFFER(member, name, version)                                                            \
+  if (std::string_view(symbol) == #name && cudaVersion == (version)) {                          \
+    return fake_cuda::give(                                                                     \
+        pfn,                                                                                    \
+        reinterpret_cast<void*>(static_cast<PFN_##name##_v##version>(fake_cuda::api::member))); \
+  }
+  ROPEJIT_DRIVER_FUNCTIONS(OFFER)
+#undef OFFER
+  return CUDA_ERROR_NOT_FOUND;
+}
+
+// NOLINTEND(readability-identifier-naming, performance-no-int-to-ptr)
