@@ -22,7 +22,7 @@ import rope_jit
 ROUNDS = 9
 WARM_UP = 3
 MODES = ("eager", "compiled")
-# In bf16 the two versions round differently; a wrong rotation differs by far more.
+# In bf16 the two versions round differently. This catches a broken run; the tests check exactness.
 LARGEST_DIFFERENCE = 0.05
 
 
