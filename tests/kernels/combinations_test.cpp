@@ -1,0 +1,146 @@
+#include <sanitizer/asan_interface.h>
+
+#include "base/text.hpp"
+#include "generator/name.hpp"
+#include "tests/kernels/on_device.hpp"
+#include "tests/support/random_workload.hpp"
+
+namespace ropejit::test {
+namespace {
+
+class Combinations : public OnDevice {
+ protected:
+  /// Runs with any knobs, under the watch of the sanitizers, and holds the result to fp64.
+  Results run_and_judge(const Sample& sample, Knobs knobs, int block_size,
+                        std::int64_t max_threads = Launches::kMaxThreads) {
+    const Staging staging(stream(), sample, 0);
+    const Problem problem = staging.invocation().problem();
+    SCOPED_TRACE(name_of(Spec{make_plan(problem).operation, knobs}));
+    if (!on_gpu()) poison_gaps(sample, staging, problem);
+    launch(problem, knobs, block_size, max_threads);
+    for (std::size_t i = 0; i < sample.buffers.size() && !on_gpu(); ++i) {
+      if (staging.address(i) != nullptr)
+        ASAN_UNPOISON_MEMORY_REGION(staging.address(i), sample.buffers[i].bytes.size());
+    }
+    Results results = staging.download();
+    const Verdict verdict = judge(sample, results);
+    EXPECT_TRUE(verdict.passed()) << verdict.wrong << " wrong; " << verdict.first_fault;
+    judged_ += verdict.elements;
+    return results;
+  }
+
+  /// One quarter of the seeds, so that CTest can run them side by side.
+  void run_random(std::uint32_t quarter) {
+    const char* chosen = std::getenv("ROPE_JIT_TEST_SEEDS");
+    const std::uint32_t seeds =
+        parse_integer<std::uint32_t>(chosen != nullptr ? chosen : "").value_or(64);
+    for (std::uint32_t seed = quarter; seed < seeds; seed += 4) {
+      SCOPED_TRACE(seed);
+      Workload workload = RandomWorkload(seed).workload;
+      const Knobs knobs{static_cast<std::uint8_t>(1 + seed / 4 % 4),
+                        static_cast<CacheHints>(seed / 3 % 4)};
+      // Compiling is the slow part, so each kernel sees several sets of data and launch options.
+      for (int round = 0; round < 3; ++round, workload.scramble += 1000) {
+        run_and_judge(Sample(workload), knobs, kBlockSizes[(seed + round) % kBlockSizes.size()],
+                      round == 2 ? 1500 : Launches::kMaxThreads);
+      }
+    }
+    EXPECT_GT(judged_, 0);
+  }
+
+  static Workload scrambled(const char* kernel, std::vector<std::int64_t> heads,
+                            std::int64_t tokens) {
+    return {.operation = parse_operation(kernel),
+            .tokens = tokens,
+            .heads = std::move(heads),
+            .scramble = 5};
+  }
+
+ private:
+  /// Makes ASan report even a read between the elements of a strided tensor.
+  static void poison_gaps(const Sample& sample, const Staging& staging, const Problem& problem) {
+    std::vector<const View*> views;
+    for (const Task& task : problem.tasks)
+      views.insert(views.end(), {&task.input, &task.output, &task.saved});
+    for (const View* view : views) {
+      for (std::size_t i = 0; i < sample.buffers.size(); ++i) {
+        const char* begin = staging.address(i);
+        const std::size_t size = sample.buffers[i].bytes.size();
+        if (begin != nullptr && begin <= view->data && view->data < begin + size)
+          ASAN_POISON_MEMORY_REGION(begin, size);
+      }
+    }
+    for (const View* view : views) {
+      for (std::int64_t i = 0; i < view->batch * view->tokens * view->heads; ++i) {
+        const char* head = view->head(i / view->heads / view->tokens,
+                                      i / view->heads % view->tokens, i % view->heads);
+        for (int c = 0; c < problem.operation.head_dim; ++c) {
+          [[maybe_unused]] const char* element = head + c * view->channel_stride;
+          ASAN_UNPOISON_MEMORY_REGION(element, size_of(view->dtype));
+        }
+      }
+    }
+  }
+
+  std::int64_t judged_ = 0;
+};
+
+TEST_P(Combinations, RandomOnesMeetTheBound0) { run_random(0); }
+TEST_P(Combinations, RandomOnesMeetTheBound1) { run_random(1); }
+TEST_P(Combinations, RandomOnesMeetTheBound2) { run_random(2); }
+TEST_P(Combinations, RandomOnesMeetTheBound3) { run_random(3); }
+
+TEST_P(Combinations, NamedWorkloadsRunTheKernelThatTheyName) {
+  for (Workload workload : named_workloads()) {
+    SCOPED_TRACE(workload.name);
+    const Knobs knobs = default_variants(workload.operation)[0].knobs;
+    workload.tokens = 5;
+    workload.table_rows = 0;
+    const Sample sample(workload);
+    EXPECT_EQ(name_of(make_plan(Staging(stream(), sample, 0).invocation().problem()).operation),
+              name_of(workload.operation));
+    run_and_judge(sample, knobs, kDefaultBlockSize);
+  }
+}
+
+TEST_P(Combinations, EveryCandidateIsCompleteAndHasTheSameBits) {
+  for (const char* kernel : {"d80-half-bf16-linear-cos_sin.fp32-w8",
+                             "d80-interleaved-fp32_by_fp32-linear-complex.fp32-token_norm-w4"}) {
+    const Sample sample(scrambled(kernel, {3}, 33));
+    const Results first = run_and_judge(sample, {}, kDefaultBlockSize);
+    for (const Knobs knobs :
+         {Knobs{2, CacheHints::stream_loads}, Knobs{8, CacheHints::stream_both}}) {
+      for (const int block_size : kBlockSizes)
+        EXPECT_TRUE(run_and_judge(sample, knobs, block_size) == first) << kernel << block_size;
+    }
+  }
+}
+
+TEST_P(Combinations, NormAcrossMoreHeadsThanABlockHolds) {
+  const Sample forward(
+      scrambled("d128-interleaved-fp32_by_fp32-linear-cos_sin.fp32-token_norm-w4", {101, 3}, 2));
+  EXPECT_TRUE(run_and_judge(forward, {1}, kDefaultBlockSize) ==
+              run_and_judge(forward, {4}, kDefaultBlockSize));
+  // 101 * 128 sums do not fit in shared memory either. The small thread limit takes two launches.
+  Workload backward = scrambled(
+      "d128-interleaved-conj-fp32_by_fp32-linear-cos_sin.fp32-token_norm-backward-w4", {101, 3}, 9);
+  backward.scramble = 0;
+  run_and_judge(Sample(backward), {2}, kDefaultBlockSize, 6000);
+}
+
+TEST_P(Combinations, WeightGradientsHaveTheSameBitsOnEveryRun) {
+  for (const char* name : {"qwen3-norm-backward", "wan-qkv-norm-backward"}) {
+    Workload workload = workload_named(name);
+    workload.tokens = on_gpu() ? 3000 : 12;
+    workload.table_rows = 0;
+    const Sample sample(workload);
+    const Knobs knobs = default_variants(workload.operation)[0].knobs;
+    EXPECT_TRUE(run_and_judge(sample, knobs, kDefaultBlockSize) ==
+                run_and_judge(sample, knobs, kDefaultBlockSize));
+  }
+}
+
+ROPEJIT_ON_BOTH_BACKENDS(Combinations);
+
+}  // namespace
+}  // namespace ropejit::test

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <algorithm>
+#include <random>
+#include <vector>
+
+#include "measure/workload.hpp"
+
+namespace ropejit::test {
+
+/// A small workload with every option drawn at random.
+class RandomWorkload {
+ public:
+  explicit RandomWorkload(std::uint32_t seed) : random_(seed) {
+    workload.scramble = seed + 1;
+    draw_channels();
+    draw_positions();
+    draw_table();
+    draw_tensors();
+    draw_memory();
+    draw_types();
+  }
+
+  Workload workload;
+
+ private:
+  int below(int count) { return static_cast<int>(random_() % count); }
+  bool one_in(int count) { return below(count) == 0; }
+  template <class T>
+  T any(std::initializer_list<T> choices) {
+    return choices.begin()[below(static_cast<int>(choices.size()))];
+  }
+
+  void draw_channels() {
+    op_.head_dim =
+        any<std::uint16_t>({2, 5, 16, 32, 46, 64, 64, 72, 80, 96, 128, 128, 128, 192, 512, 1024});
+    op_.rotary_dim = op_.head_dim / 2 * 2;
+    if (one_in(3)) {
+      const int unit = op_.head_dim % 16 == 0 && !one_in(3) ? 16 : 2;
+      op_.rotary_dim = unit * (1 + below(op_.head_dim / unit));
+      op_.rotary_offset =
+          any({0, op_.head_dim - op_.rotary_dim, below(op_.head_dim - op_.rotary_dim + 1)});
+    }
+    op_.pairing = any({Pairing::half_split, Pairing::interleaved});
+    op_.conjugate = one_in(2);
+    op_.width = 1;
+  }
+
+  void draw_positions() {
+    op_.positions =
+        any({PositionKind::linear, PositionKind::packed, PositionKind::grid, PositionKind::ids});
+    workload.batch = op_.positions == PositionKind::packed ? 1 : any({1, 2, 3, 11});
+    workload.tokens = 1 + below(workload.batch > 3 || op_.head_dim > 200 ? 6 : 20);
+    workload.sequences = 1 + below(6);
+    workload.offset = op_.positions != PositionKind::ids && one_in(2) ? below(9) : 0;
+    workload.token_offset = one_in(4) ? below(9) : 0;
+    int pairs = op_.rotary_dim / 2;
+    const bool may_split =
+        op_.positions == PositionKind::grid || op_.positions == PositionKind::ids;
+    if (!may_split || pairs < 4 || one_in(4)) return;
+    op_.axes = 2 + below(3);
+    op_.axis_order = one_in(3) ? AxisOrder::round_robin : AxisOrder::sections;
+    const int unit = pairs >= 32 && one_in(2) ? 8 : 1;
+    for (int a = op_.axes - 1; a > 0; --a) {
+      op_.split[a] = unit * (1 + below(pairs / unit / (a + 1)));
+      pairs -= op_.split[a];
+    }
+    op_.split[0] = pairs;
+  }
+
+  void draw_table() {
+    op_.table = any({TableKind::cos_sin, TableKind::cos_sin, TableKind::complex, TableKind::angles,
+                     TableKind::matrices, TableKind::frequencies});
+    op_.table_dtype = any({DType::fp16, DType::bf16, DType::fp32, DType::fp32, DType::fp64});
+    op_.per_channel =
+        (op_.table == TableKind::cos_sin || op_.table == TableKind::angles) && one_in(2);
+    op_.per_head = op_.table != TableKind::frequencies && one_in(6);
+    op_.strided_table = op_.table != TableKind::complex && one_in(5);
+    workload.packed_table = one_in(3);
+  }
+
+  void draw_tensors() {
+    op_.norm = any({NormScope::none, NormScope::none, NormScope::none, NormScope::per_head,
+                    NormScope::across_heads});
+    op_.norm_backward = op_.norm != NormScope::none && one_in(2);
+    op_.slots = !op_.norm_backward && one_in(5);
+    if (op_.norm == NormScope::none && !op_.per_head)
+      op_.head_map = any({HeadMap::same, HeadMap::same, HeadMap::repeat, HeadMap::sum});
+    workload.fan = 2 + below(3);
+    op_.grouped = one_in(4);
+    workload.heads.assign(1 + below(4), 0);
+    for (std::int64_t& heads : workload.heads) {
+      heads = (1 + below(5)) * (op_.grouped ? 2 : 1) *
+              (op_.head_map == HeadMap::sum ? workload.fan : 1);
+      if (op_.per_head) heads = workload.heads[0];
+    }
+    workload.copied = workload.heads.size() > 1 && one_in(2) ? 1 : 0;
+  }
+
+  void draw_memory() {
+    workload.layout = any({Layout::bshd, Layout::bhsd, Layout::sbhd});
+    workload.fused = op_.grouped || one_in(4);
+    workload.in_place = op_.head_map == HeadMap::same && !op_.slots && one_in(3);
+    workload.shift = one_in(5) ? any({1, 2, 4}) : 0;
+    workload.padding = any({0, 0, 0, 8, 16, 3});
+    workload.channel_stride = one_in(8) ? any({2, 3}) : 1;
+  }
+
+  void draw_types() {
+    const auto input = [&] { return any({DType::fp16, DType::bf16, DType::bf16, DType::fp32}); };
+    const bool mixed = one_in(3) && !(workload.fused && op_.norm_backward);
+    for (std::size_t i = 0; i < op_.types.size(); ++i) {
+      TensorTypes& types = op_.types[i];
+      if (i > 0) types = op_.types[i - 1];
+      if (i > 0 && (!mixed || i >= workload.heads.size())) continue;
+      if (i == 0 || !workload.fused) types.input = input();
+      types.output = workload.in_place ? types.input
+                                       : any({types.input, types.input, input(),
+                                              op_.norm_backward ? types.input : DType::fp8_e4m3});
+      if (op_.norm != NormScope::none)
+        types.weight = any({DType::fp16, DType::bf16, DType::fp32, DType::fp64});
+    }
+  }
+
+  std::mt19937 random_;
+  Operation& op_ = workload.operation;
+};
+
+}  // namespace ropejit::test
