@@ -1,7 +1,14 @@
 find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_path(ROPEJIT_XXHASH_INCLUDE xxhash.h REQUIRED)
+find_package(fmt 9)
+find_package(nlohmann_json 3.11)
+find_path(ROPEJIT_XXHASH_INCLUDE xxhash.h)
+if(NOT fmt_FOUND OR NOT nlohmann_json_FOUND OR NOT ROPEJIT_XXHASH_INCLUDE)
+  message(FATAL_ERROR
+    "rope-jit builds with fmt 9, nlohmann-json 3.11, xxHash and Boost.Program_options from the "
+    "system, and one is missing. On Debian or Ubuntu:\n"
+    "  sudo apt-get install libfmt-dev nlohmann-json3-dev libxxhash-dev "
+    "libboost-program-options-dev")
+endif()
 
 # Only headers are needed to build: the driver and NVRTC are opened at run time. They come from a
 # toolkit, or from NVIDIA's wheels under a site-packages folder in CMAKE_PREFIX_PATH.
@@ -15,8 +22,9 @@ add_library(ropejit_cuda_headers INTERFACE)
 target_include_directories(ropejit_cuda_headers SYSTEM
   INTERFACE ${ROPEJIT_cuda_INCLUDE} ${ROPEJIT_nvrtc_INCLUDE})
 
-# A wheel must not need libfmt where it is installed.
+# A wheel must not need libfmt or Boost where it is installed.
 if(SKBUILD)
+  set(Boost_USE_STATIC_LIBS ON)
   set(ROPEJIT_FMT fmt::fmt-header-only)
 else()
   set(ROPEJIT_FMT fmt::fmt)

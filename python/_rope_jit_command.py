@@ -9,20 +9,15 @@ import signal
 import sys
 from pathlib import Path
 
-# Where NVIDIA's wheels put NVRTC, by CUDA's major version.
-_NVRTC_FOLDERS = {"13": "cu13/lib", "12": "cuda_nvrtc/lib"}
+# Where NVIDIA's wheels put NVRTC 13 and 12. The engine chooses by the driver's version.
+_NVRTC_FOLDERS = ("cu13/lib", "cuda_nvrtc/lib")
 
 
-def _package_folders(name: str) -> list[Path]:
-    spec = importlib.util.find_spec(name)
-    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
-
-
-def nvrtc_directories(cuda_version: str | None = None) -> list[Path]:
-    """Return the folders of NVIDIA's wheels that hold NVRTC, that of `cuda_version` first."""
-    majors = sorted(_NVRTC_FOLDERS, key=lambda major: not (cuda_version or "").startswith(major))
-    roots = _package_folders("nvidia")
-    folders = [root / _NVRTC_FOLDERS[major] for major in majors for root in roots]
+def nvrtc_directories() -> list[Path]:
+    """Return the folders of NVIDIA's wheels that hold NVRTC."""
+    package = importlib.util.find_spec("nvidia")
+    roots = (package and package.submodule_search_locations) or ()
+    folders = [Path(root, folder) for root in roots for folder in _NVRTC_FOLDERS]
     return [folder for folder in folders if any(folder.glob("libnvrtc.so*"))]
 
 

@@ -32,7 +32,9 @@ _SAVED = object()
 
 
 def run(tensors: Tensors, options: AnyOptions) -> Tensors:
-    """Do what `apply` does outside a compiler."""
+    """Do what `apply` does. Compiled autograd traces this as part of the backward."""
+    if torch.compiler.is_dynamo_compiling():
+        return _operators.call_operator(tensors, options)
     return _native.run_if_plain(tensors, options) or run_observed(tensors, options)
 
 
@@ -78,8 +80,9 @@ def _track(tensors: Tensors, options: AnyOptions) -> Tensors:
             ],
         }
         if options.get("norm") is not None:
-            # The backward reads the input, whose memory the copy below may share.
-            tensors = tuple(x.clone() for x in tensors)
+            # The backward reads the inputs, so those in a buffer that is written must be kept.
+            written = {id(_base(out)) for out in given if out is not None}
+            tensors = tuple(x.clone() if id(_base(x)) in written else x for x in tensors)
         results = _track(tensors, {**without(options, *DESTINATION), **changes})
         return tuple(
             result if out is None else _copy(result, out)
@@ -88,6 +91,10 @@ def _track(tensors: Tensors, options: AnyOptions) -> Tensors:
     normed = options.get("norm") is not None
     weights = norm_weights(options, count_operands(tensors, options)) if normed else ()
     return _record(options, len(tensors), False, *tensors, *weights)
+
+
+def _base(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
 
 
 def _copy(result: Tensor, out: Tensor) -> Tensor:
@@ -114,7 +121,7 @@ def _require_writable(outputs: OptionalTensors) -> None:
     for out in outputs:
         if out is None or not out.requires_grad:
             continue
-        base = out if out._base is None else out._base
+        base = _base(out)
         if base.is_leaf:
             raise RuntimeError(
                 "a leaf tensor that requires a gradient, or a view of one, cannot be written in "

@@ -56,7 +56,7 @@ def current_stream(device: int) -> int:
 
 def nvrtc_directories() -> list[bytes]:
     """Return where to look for the NVRTC that PyTorch brought."""
-    return [os.fsencode(path) for path in _rope_jit_command.nvrtc_directories(torch.version.cuda)]
+    return [os.fsencode(path) for path in _rope_jit_command.nvrtc_directories()]
 
 
 def new_workspace(like: Tensor, size: int) -> Tensor:

@@ -46,11 +46,23 @@ def call_operator(tensors: Tensors, options: AnyOptions) -> Tensors:
     outputs = _complete_outputs(tensors, given, options)
     if any(out is None for out in given):
         options = without(options, *NEW_OUTPUT)
+    if torch.compiler.is_compiling():
+        options = _without_complex(options)
     # Passing a tensor as both input and output would make the compiler copy it.
     inputs = [None if x is out else x for x, out in zip(tensors, outputs, strict=True)]
     operator = _overload(torch.ops.rope_jit.apply_into, tensors, options)
     operator(list(outputs), inputs, *encode(options))
     return outputs
+
+
+def _without_complex(options: AnyOptions) -> AnyOptions:
+    """View a complex table as cos and sin: inductor fails on a mutating operator that takes one."""
+    table = options.get("table")
+    if not isinstance(table, Tensor) or not table.is_complex() or options.get("cos") is not None:
+        return options
+    parts = torch.view_as_real(table.resolve_conj())
+    real = {"cos": parts[..., 0], "sin": parts[..., 1], "rotary_dim": 2 * table.shape[-1]}
+    return {**real, **without(options, "table")}
 
 
 def _complete_outputs(tensors: Tensors, given: OptionalTensors, options: AnyOptions) -> Tensors:
@@ -68,7 +80,8 @@ def norm_backward(
     grads: Tensors, tensors: Tensors, options: AnyOptions, weight_grads: bool
 ) -> list[Tensor]:
     """Return the gradients of `tensors`, then if asked those of the weights that are given."""
-    if not grads[0].is_meta and _native.is_plain(grads + tensors, options):
+    real = not (torch.compiler.is_dynamo_compiling() or grads[0].is_meta)
+    if real and _native.is_plain(grads + tensors, options):
         return _run_backward(grads, tensors, options, weight_grads)
     operator = _overload(torch.ops.rope_jit.backward, tensors, options)
     return list(operator(list(grads), list(tensors), weight_grads, *encode(options)))

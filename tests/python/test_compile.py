@@ -51,12 +51,12 @@ def test_start_frames_lengths_and_host_grids_share_one_graph(device):
 @pytest.mark.parametrize("views_are_inputs", [False, True])
 def test_inductor_rotates_views_of_one_buffer_in_place(device, views_are_inputs):
     angles = angle_table(4, 4, device)
-    cos, sin = angles.cos(), angles.sin()
+    table = polar(angles)
     qkv = torch.randn(4, 3, 2, 8, device=device)
     expected = qkv.clone()
 
     def of_views(q, k):
-        apply(q, k, cos=cos, sin=sin, inplace=True)
+        apply(q, k, table=table, inplace=True)
 
     of_views(expected[:, 0], expected[:, 1])
     assert not torch.equal(qkv, expected)
@@ -80,6 +80,15 @@ def test_inductor_trains_through_a_norm_with_a_host_grid(device):
     wanted = torch.autograd.grad(expected, exact, grad.double())
     for actual, formula in zip(torch.autograd.grad(y, (x, weight), grad), wanted, strict=True):
         assert_within_bound(actual, formula, 2.0**-17)
+
+
+def test_a_host_grid_beside_other_devices_is_kept_out_of_cuda_graphs():
+    x, angles = torch.empty(1, 8, 2, 12, device="meta"), torch.empty(4, 6, device="meta")
+    counter = CompileCounterWithBackend("aot_eager")
+    rope = torch.compile(lambda g: apply(x, angles=angles, grid=g), backend=counter, fullgraph=True)
+    assert rope(torch.tensor([[2, 2, 2]])).shape == x.shape
+    tags = [tag for node in counter.graphs[0].graph.nodes for tag in getattr(node.target, "tags", ())]
+    assert torch.Tag.cudagraph_unsafe in tags
 
 
 def test_slots_and_fp8_compile(device):
