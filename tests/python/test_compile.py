@@ -87,7 +87,9 @@ def test_a_host_grid_beside_other_devices_is_kept_out_of_cuda_graphs():
     counter = CompileCounterWithBackend("aot_eager")
     rope = torch.compile(lambda g: apply(x, angles=angles, grid=g), backend=counter, fullgraph=True)
     assert rope(torch.tensor([[2, 2, 2]])).shape == x.shape
-    tags = [tag for node in counter.graphs[0].graph.nodes for tag in getattr(node.target, "tags", ())]
+    tags = [
+        tag for node in counter.graphs[0].graph.nodes for tag in getattr(node.target, "tags", ())
+    ]
     assert torch.Tag.cudagraph_unsafe in tags
 
 

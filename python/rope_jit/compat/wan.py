@@ -41,7 +41,9 @@ def causal_rope_apply_triton(
     x: Tensor, grid_sizes: Tensor, freqs: Tensor, start_frame: int | Tensor = 0
 ) -> Tensor:
     """Do what `causal_rope_apply` does, uploading `freqs` if it is on the CPU."""
-    return causal_rope_apply(x, grid_sizes, uploaded(freqs, "freqs", x), start_frame)
+    if freqs.is_cpu:
+        freqs = uploaded(freqs, "freqs", x)
+    return causal_rope_apply(x, grid_sizes, freqs, start_frame)
 
 
 def rope_apply_triton(
