@@ -1,9 +1,5 @@
-template <class InputType, class OutputType, class WeightType = void>
-struct Types {
-  using Input = InputType;
-  using Output = OutputType;
-  using Weight = WeightType;
-};
+template <class Input, class Output, class Weight = void>
+struct Types {};
 
 template <class... Entries>
 struct TypeList {};

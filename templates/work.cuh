@@ -36,13 +36,14 @@ DEVICE u32 find_tensor(const u32* first, u32 index) {
   return tensor;
 }
 
-// Calls `body` with the tensor's entry of TensorTypes. The last entry serves all further tensors.
-template <class First, class... Rest, class Body>
-DEVICE void with_types(TypeList<First, Rest...> /*list*/, u32 tensor, const Body& body) {
+// Calls the kernel's `process` with the tensor's entry of TensorTypes. The last entry serves all
+// further tensors.
+template <class First, class... Rest, class... Arguments>
+DEVICE void dispatch(TypeList<First, Rest...> /*list*/, u32 tensor, const Arguments&... arguments) {
   if constexpr (sizeof...(Rest) > 0) {
-    if (tensor > 0) return with_types(TypeList<Rest...>{}, tensor - 1, body);
+    if (tensor > 0) return dispatch(TypeList<Rest...>{}, tensor - 1, arguments...);
   }
-  body(First{});
+  process(First{}, arguments...);
 }
 
 struct Lane {

@@ -18,8 +18,8 @@ DEVICE void accumulate(float* sums, const Lane& lane, const Values& values) {
 }
 
 template <class In, class Out, class Weight>
-DEVICE void process(const Params& p, const NormParams& n, const ViewParams& saved, u32 index,
-                    const Work& first, float* weight_sums) {
+DEVICE void backpropagate(const Params& p, const NormParams& n, const ViewParams& saved, u32 index,
+                          const Work& first, float* weight_sums) {
   const TensorParams& tensor = p.tensors[index];
   const NormTensorParams& norm = n.tensors[index];
   const u32 rounds = kAcrossHeads ? norm.rounds : 1;
@@ -102,6 +102,16 @@ DEVICE void process(const Params& p, const NormParams& n, const ViewParams& save
   }
 }
 
+template <class In, class Out, class Weight>
+DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const NormParams& n,
+                    const BackwardTensorParams& back, u32 tensor, u32 block, float* weight_sums) {
+#pragma unroll 1
+  for (u32 job = block; job < back.jobs; job += back.blocks) {
+    const Work work = find_work(p.geometry, back.groups, job * blockDim.x + threadIdx.x);
+    backpropagate<In, Out, Weight>(p, n, back.saved, tensor, work, weight_sums);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kMaxBlockSize)
     rope(const __grid_constant__ Params p, const __grid_constant__ NormParams n,
          const __grid_constant__ BackwardParams b) {
@@ -123,15 +133,7 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize)
 
   float* const own_sums =
       sums && !kAcrossHeads ? sums + threadIdx.x / kLaneThreads * kHeadDim : sums;
-  with_types(TensorTypes{}, tensor, [&](auto types) {
-    using T = decltype(types);
-#pragma unroll 1
-    for (u32 job = block; job < back.jobs; job += back.blocks) {
-      const Work work = find_work(p.geometry, back.groups, job * blockDim.x + threadIdx.x);
-      process<typename T::Input, typename T::Output, typename T::Weight>(p, n, back.saved, tensor,
-                                                                         work, own_sums);
-    }
-  });
+  dispatch(TensorTypes{}, tensor, p, n, back, tensor, block, own_sums);
 
   __syncthreads();
   if (!sums || !in_shared) return;
@@ -140,6 +142,12 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize)
     for (u32 copy = 0; copy < copies; ++copy) total += sums[copy * back.length + i];
     partials[i] = total;
   }
+}
+
+template <class In, class Out, class Weight>
+DEVICE void process(Types<In, Out, Weight> /*types*/, char* weight_gradient, u32 column,
+                    float total) {
+  store(weight_gradient + column * Weight::kBytes, encode<Weight, 1>(&total));
 }
 
 // Runs after the last launch of `rope`, and adds up the blocks' sums.
@@ -164,8 +172,5 @@ extern "C" __global__ void __launch_bounds__(kSummingColumns* kSummingRows)
   for (u32 row = 1; row < kSummingRows; ++row) {
     total += shared_memory()[row * kSummingColumns + threadIdx.x];
   }
-  with_types(TensorTypes{}, tensor, [&](auto types) {
-    using Weight = typename decltype(types)::Weight;
-    store(back.weight_gradient + column * Weight::kBytes, encode<Weight, 1>(&total));
-  });
+  dispatch(TensorTypes{}, tensor, back.weight_gradient, column, total);
 }

@@ -1,7 +1,8 @@
 // ---- The kernel
 
 template <class In, class Out, class Weight>
-DEVICE void process(const Params& p, const NormParams& n, u32 index, const Work& first) {
+DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const NormParams& n,
+                    u32 index, const Work& first) {
   const TensorParams& tensor = p.tensors[index];
   const NormTensorParams& norm = n.tensors[index];
   const u32 rounds = kAcrossHeads ? norm.rounds : 1;
@@ -61,8 +62,5 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize)
   // Where types differ, a tensor's groups are padded to whole warps, which then do not diverge.
   work.live = work.live && work.head < p.tensors[tensor].groups;
   wait_for_previous_kernel();
-  with_types(TensorTypes{}, tensor, [&](auto types) {
-    using T = decltype(types);
-    process<typename T::Input, typename T::Output, typename T::Weight>(p, n, tensor, work);
-  });
+  dispatch(TensorTypes{}, tensor, p, n, tensor, work);
 }

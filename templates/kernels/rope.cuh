@@ -1,7 +1,8 @@
 // ---- The kernel
 
 template <class In, class Out>
-DEVICE void process(const Params& p, const TensorParams& tensor, const Work& work) {
+DEVICE void process(Types<In, Out> /*types*/, const Params& p, const TensorParams& tensor,
+                    const Work& work) {
   const Lane lane = find_lane(work.lane);
   const Tile<In> tile = load_tile<In>(tensor, tensor.input, work, lane);
   const Destination to = find_destination<Out>(p, tensor, work);
@@ -41,8 +42,5 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize) rope(const __grid_co
   work.head -= p.geometry.first_group[tensor];
   wait_for_previous_kernel();
   if (!work.live) return;
-  with_types(TensorTypes{}, tensor, [&](auto types) {
-    using T = decltype(types);
-    process<typename T::Input, typename T::Output>(p, p.tensors[tensor], work);
-  });
+  dispatch(TensorTypes{}, tensor, p, p.tensors[tensor], work);
 }

@@ -23,7 +23,9 @@ class Probe {
   explicit Probe(std::int64_t tokens = 1, int device = 0) : values_(2 * tokens) {
     for (std::int64_t t = 0; t < tokens; ++t) values_[2 * t] = 1.0F;
     const Tensor x{values_.data(), DType::fp32, {tokens, 1, 2}, {}, device};
-    call = {.tensors = {{x, x}}, .coefficients = frequencies({frequency_.data(), DType::fp64, {1}, {}, device}), .positions = Linear{1}};
+    call = {.tensors = {{x, x}},
+            .coefficients = frequencies({frequency_.data(), DType::fp64, {1}, {}, device}),
+            .positions = Linear{1}};
   }
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
