@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from rope_jit import _native, _operators
 from rope_jit._hooks import dimension_names
+from rope_jit._norm import normalise
 from rope_jit._options import (
     DESTINATION,
     NEW_OUTPUT,
@@ -231,7 +232,7 @@ def _differentiable_norm_backward(
     aliases: list[Any] = [
         x if x is None else x.view_as(x) for x in (*tensors, *options["norm_weight"])
     ]
-    normalised = _normalise(tuple(aliases[: len(tensors)]), aliases[len(tensors) :], options)
+    normalised = normalise(tuple(aliases[: len(tensors)]), aliases[len(tensors) :], options)
     pairs = [(y, grad) for y, grad in zip(normalised, unrotated, strict=True) if y.requires_grad]
     found = iter(
         torch.autograd.grad(
@@ -242,34 +243,6 @@ def _differentiable_norm_backward(
         )
     )
     return [next(found) if needed else None for needed in wanted]
-
-
-def _normalise(tensors: Tensors, weights: OptionalTensors, options: AnyOptions) -> list[Tensor]:
-    head_dim, fused = options.get("head_dim"), options.get("fused")
-    parts = [
-        x.float() if head_dim is None else x.float().unflatten(-1, (-1, head_dim)) for x in tensors
-    ]
-    first_head = dimension_names(parts[0], options.get("layout"), None).index("h")
-    if fused is not None:
-        parts = list(parts[0].split(list(fused), first_head))
-    for index, rotates in enumerate(rotated(options, len(parts))):
-        if rotates:
-            parts[index] = _rms_norm(parts[index], weights[index], options)
-    if fused is not None:
-        parts = [torch.cat(parts, first_head)]
-    return [y.reshape(x.shape) for x, y in zip(tensors, parts, strict=True)]
-
-
-def _rms_norm(x: Tensor, weight: Tensor | None, options: AnyOptions) -> Tensor:
-    letters = "d" if options["norm"] == "per_head" else "hd"
-    names = dimension_names(x, options.get("layout"), None)
-    dims = [dim for dim, name in enumerate(names) if name in letters]
-    y: Tensor = x * torch.rsqrt(x.square().mean(dims, keepdim=True) + options.get("norm_eps", 1e-6))
-    if weight is None:
-        return y
-    shape = [size if dim in dims else 1 for dim, size in enumerate(x.shape)]
-    offset: float = options.get("norm_offset", 0.0)
-    return y * (weight.float().reshape(shape) + offset)
 
 
 def _autograd_kernel(operator: Any, decode: Callable[..., Any], *arguments: Any) -> Any:
