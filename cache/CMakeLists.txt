@@ -1,2 +1,2 @@
-ropejit_module(cache SOURCES cache.cpp envelope.cpp files.cpp records.cpp)
+ropejit_module(cache SOURCES cache.cpp envelope.cpp files.cpp inventory.cpp records.cpp)
 target_include_directories(ropejit_cache SYSTEM PRIVATE ${ROPEJIT_XXHASH_INCLUDE})

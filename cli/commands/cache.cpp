@@ -1,0 +1,196 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/fail.hpp"
+#include "base/log.hpp"
+#include "cache/inventory.hpp"
+#include "cli/commands.hpp"
+#include "cli/machine.hpp"
+#include "cli/spelling.hpp"
+#include "generator/name.hpp"
+
+namespace ropejit::cli {
+namespace {
+
+using Items = std::vector<cache::Item>;
+
+/// Whether this release would generate another source for the entry's name, and so miss it.
+bool is_outdated(const cache::KernelEntry& entry) {
+  try {
+    const cache::KernelEntry now = Builder::key(parse_spec(entry.name), kFallbackArch);
+    return now.source != entry.source || now.options != entry.options;
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+std::string age_text(double seconds) {
+  for (const auto& [unit, length] : {std::pair{"d", 86400}, {"h", 3600}, {"m", 60}}) {
+    if (seconds >= length) return fmt::format("{:.0f}{}", seconds / length, unit);
+  }
+  return fmt::format("{:.0f}s", std::max(seconds, 0.0));
+}
+
+Json item_row(const cache::Item& item) {
+  Json row{{"kind", name_of(item.kind)},
+           {"state", name_of(item.state)},
+           {"file", item.path.filename()},
+           {"bytes", item.bytes},
+           {"age_s", item.age.count()}};
+  if (item.state != cache::State::intact) return row;
+  if (item.kind == cache::Kind::kernel) {
+    if (is_outdated(item.kernel)) row["state"] = "outdated";
+    row.update({{"name", item.kernel.name},
+                {"arch", item.kernel.arch},
+                {"image", item.kernel.kind},
+                {"nvrtc", item.kernel.compiler}});
+  } else {
+    row.update({{"name", item.tuning.kernel},
+                {"gpu", item.tuning.gpu},
+                {"layout", item.tuning.layout},
+                {"size_log2", item.tuning.size_log2},
+                {"block_size", item.tuning.block_size},
+                {"dependent_launch", item.tuning.dependent_launch}});
+  }
+  return row;
+}
+
+/// The fields that only the text has.
+Json item_text_fields(const cache::Item& item) {
+  Json fields{{"size", bytes_text(item.bytes)}, {"age", age_text(item.age.count())}};
+  if (item.state != cache::State::intact) {
+    fields["name"] = item.path.filename();
+  } else if (item.kind == cache::Kind::kernel) {
+    fields["for"] = fmt::format("{} {}", item.kernel.arch, item.kernel.kind);
+  } else {
+    fields["for"] = fmt::format("{} {} 2^{} B: block {}", item.tuning.gpu, item.tuning.layout,
+                                item.tuning.size_log2, item.tuning.block_size);
+  }
+  return fields;
+}
+
+/// Prints the items that `shown` accepts, by their rows.
+void print_items(const Items& items, const std::filesystem::path& directory, Style style,
+                 const std::function<bool(const Json&)>& shown) {
+  Json rows = Json::array();
+  for (const cache::Item& item : items) {
+    Json row = item_row(item);
+    if (style == Style::text) row.update(item_text_fields(item));
+    if (shown(row)) rows.push_back(row);
+  }
+  Table table(style, {{"kind", "kind"},
+                      {"state", "state"},
+                      {"size", "size", 0},
+                      {"age", "age", 0},
+                      {"name", "name"},
+                      {"for", "for"}});
+  table.add_all(rows);
+  table.finish({{"cache_dir", directory}}, "entries");
+}
+
+std::string items_text(const Items& items) {
+  std::int64_t bytes = 0;
+  for (const cache::Item& item : items) bytes += item.bytes;
+  return fmt::format("{} ({})", counted(items.size(), "file"), bytes_text(bytes));
+}
+
+int verify_items(const Items& items, const std::filesystem::path& directory, Style style) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(directory, ignored)) {
+    fail(ErrorCode::io_failed, "there is no cache at {}; check --cache-dir", directory.string());
+  }
+  print_items(items, directory, style,
+              [&](const Json& row) { return style == Style::json || row["state"] != "intact"; });
+  const auto count = [&](cache::State state) {
+    return std::count_if(items.begin(), items.end(),
+                         [&](const cache::Item& item) { return item.state == state; });
+  };
+  const auto damaged = count(cache::State::damaged);
+  const auto unreadable = count(cache::State::unreadable);
+  log_line(
+      "{} in {}: {} damaged{}", items_text(items), directory.string(), damaged,
+      damaged == 0 ? "" : "; a job that may compile replaces them, and 'cache prune' removes them");
+  if (unreadable != 0) log_line("{} could not be read; check their permissions", unreadable);
+  return damaged + unreadable == 0 ? kSuccess : kFailure;
+}
+
+int remove_items(const Items& doomed, const std::filesystem::path& directory,
+                 const Arguments& arguments) {
+  const bool dry_run = arguments.has("dry-run");
+  const Style style = style_of(arguments);
+  Items removed;
+  for (const cache::Item& item : doomed) {
+    try {
+      if (!dry_run) cache::remove(item);
+      removed.push_back(item);
+    } catch (const Error& error) {
+      log_line("{}", printable(error.what()));
+    }
+  }
+  if (dry_run || style == Style::json) {
+    print_items(removed, directory, style, [](const Json&) { return true; });
+  }
+  log_line("{} {} from {}", dry_run ? "would remove" : "removed", items_text(removed),
+           directory.string());
+  return removed.size() == doomed.size() ? kSuccess : kFailure;
+}
+
+std::string cache_action(const Arguments& arguments) {
+  const std::vector<std::string> actions{"list", "verify", "prune", "clear"};
+  if (arguments.operands().empty()) misuse("name an action: {}", fmt::join(actions, ", "));
+  const std::string& action = arguments.operands()[0];
+  if (std::count(actions.begin(), actions.end(), action) == 0) {
+    misuse("there is no action '{}'; did you mean {}?", action, nearest(action, actions));
+  }
+  for (const char* limit : {"max-size", "older-than"}) {
+    if (arguments.has(limit) && action != "prune") misuse("--{} goes only with prune", limit);
+  }
+  return action;
+}
+
+int run_cache(const Arguments& arguments) {
+  const std::string action = cache_action(arguments);
+  cache::Limits limits;
+  if (const auto size = arguments.text("max-size")) limits.bytes = read_bytes("max-size", *size);
+  if (const auto age = arguments.text("older-than")) {
+    limits.age = std::chrono::duration<double>(read_seconds("older-than", *age, 0));
+  }
+  if (action == "clear") limits.bytes = -1;
+
+  const std::filesystem::path directory = required_cache_dir(engine_options(arguments));
+  const Items items = cache::list(directory);
+  if (action == "verify") return verify_items(items, directory, style_of(arguments));
+  if (action != "list") return remove_items(cache::beyond(items, limits), directory, arguments);
+  print_items(items, directory, style_of(arguments), [](const Json&) { return true; });
+  if (!arguments.has("json")) log_line("{} in {}", items_text(items), directory.string());
+  return kSuccess;
+}
+
+}  // namespace
+
+Command cache_command() {
+  return {.name = "cache",
+          .summary = "list, verify, prune or clear a cache",
+          .operands = "list|verify|prune|clear",
+          .most_operands = 1,
+          .about =
+              "  list    show kernels and tuning records; --kernel takes the names\n"
+              "  verify  show what is not intact, and fail if anything is damaged\n"
+              "  prune   remove what is damaged, left by a killed job, or beyond the limits\n"
+              "  clear   remove all kernels and tuning records\n\n"
+              "They touch only rope-jit's own files, and are safe beside running jobs.",
+          .examples =
+              "rope-jit cache list\n"
+              "rope-jit cache verify --cache-dir kernels\n"
+              "rope-jit cache prune --max-size 100M --older-than 30d",
+          .options = {{"Options",
+                       {kCacheDirOption,
+                        {"max-size", "SIZE", "prune the oldest until the rest fits: 500M, 2GiB"},
+                        {"older-than", "AGE", "prune what was written longer ago: 12h, 30d"},
+                        {"dry-run", nullptr, "show what prune or clear would remove"},
+                        kJsonOption}}},
+          .run = run_cache};
+}
+
+}  // namespace ropejit::cli

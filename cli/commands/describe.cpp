@@ -1,0 +1,75 @@
+#include <fmt/format.h>
+
+#include "cli/commands.hpp"
+#include "cli/kernel_options.hpp"
+#include "cli/model_options.hpp"
+#include "cli/table.hpp"
+
+namespace ropejit::cli {
+namespace {
+
+Json rope_rows(const ModelDescription& model) {
+  Json rows = Json::parse(json_text(model))["ropes"];
+  for (Json& row : rows) {
+    row["pairing"] = row["interleaved"].get<bool>() ? "interleaved" : "half";
+    row["theta"] = fmt::format("{}", row["theta"].get<double>());
+    if (!row["norm"].is_null()) row["norm"] = Json(row["norm"]["scope"]);
+    if (row["split"].size() == 1) row["axis_order"] = row["ladder"] = nullptr;
+  }
+  return rows;
+}
+
+int run_describe(const Arguments& arguments) {
+  const Style style = style_of(arguments);
+  if (arguments.has("list-types")) {
+    const std::vector<std::string> types = known_model_types();
+    fmt::print("{}\n", style == Style::json ? dump({{"model_types", types}}, 2)
+                                            : fmt::format("{}", fmt::join(types, "\n")));
+    return kSuccess;
+  }
+  if (arguments.operands().empty()) misuse("name a config.json, or the folder that holds it");
+  const ModelDescription model = read_given_model(arguments.operands()[0], arguments);
+  if (style == Style::json) {
+    fmt::print("{}\n", json_text(model));
+    return kSuccess;
+  }
+  Table table(style, {{"name", "name"},
+                      {"head_dim", "head_dim", 0},
+                      {"rotary_dim", "rotary_dim", 0},
+                      {"rotary_offset", "offset", 0},
+                      {"pairing", "pairing"},
+                      {"split", "split"},
+                      {"axis_order", "order"},
+                      {"ladder", "ladder"},
+                      {"theta", "theta", 0},
+                      {"scaling", "scaling"},
+                      {"scale", "scale", 4},
+                      {"norm", "norm"}});
+  table.add_all(rope_rows(model));
+  return kSuccess;
+}
+
+}  // namespace
+
+Command describe_command() {
+  return {
+      .name = "describe",
+      .summary = "show the RoPEs of a model, from its config.json",
+      .operands = "PATH",
+      .most_operands = 1,
+      .about =
+          "Reads a transformers, diffusers or Wan config, or the folder that holds it, and shows "
+          "each\n"
+          "RoPE, the main tower first. Options override what the config says of the main tower;\n"
+          "their defaults are the config's. Splits are shown in pairs.",
+      .examples =
+          "rope-jit describe config.json\n"
+          "rope-jit describe config.json --model-type llama --theta 5e5 --json",
+      .options = {{"Options",
+                   {{"list-types", nullptr, "list the model types that are known"}, kJsonOption}},
+                  config_options(),
+                  shape_options()},
+      .run = run_describe};
+}
+
+}  // namespace ropejit::cli

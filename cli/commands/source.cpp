@@ -1,0 +1,147 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "base/fail.hpp"
+#include "cli/commands.hpp"
+#include "cli/inspection.hpp"
+#include "cli/kernel_options.hpp"
+#include "cli/machine.hpp"
+#include "cli/process.hpp"
+#include "cli/spelling.hpp"
+#include "generator/generate.hpp"
+#include "generator/name.hpp"
+
+namespace ropejit::cli {
+namespace {
+
+enum class Emit : std::uint8_t { cuda, ptx, cubin, sass };
+constexpr std::array<std::string_view, 4> kEmitWords{"cuda", "ptx", "cubin", "sass"};
+
+std::vector<Choice> inspected_kernels(const Arguments& arguments) {
+  std::vector<Choice> choices = chosen_kernels(arguments);
+  if (arguments.has("backward")) {
+    const auto forwards = static_cast<std::ptrdiff_t>(choices.size());
+    add_backwards(choices);
+    choices.erase(choices.begin(), choices.begin() + forwards);
+  }
+  return choices;
+}
+
+std::string code_of(const Spec& spec, Emit emit, Engine& engine, int arch) {
+  if (emit == Emit::cuda) return generate(spec);
+  const Nvrtc& nvrtc = engine.builder().nvrtc();
+  Compiled compiled = nvrtc.compile(generate(spec), arch);
+  if (emit == Emit::ptx) return std::move(compiled.ptx);
+  if (compiled.cubin.empty()) {
+    fail(ErrorCode::unsupported, "NVRTC {} makes no machine code for sm_{}, only for sm_{}",
+         nvrtc.version_text(), arch, fmt::join(nvrtc.architectures(), ", sm_"));
+  }
+  return emit == Emit::cubin ? compiled.cubin : disassemble(compiled.cubin, nvrtc.path());
+}
+
+/// {"128": 4, "32": 1} reads "4x128 1x32".
+std::string accesses_text(const Json& by_bits) {
+  std::vector<std::string> parts;
+  for (const auto& entry : by_bits.items()) {
+    parts.push_back(fmt::format("{}x{}", entry.value().get<int>(), entry.key()));
+  }
+  return fmt::format("{}", fmt::join(parts, " "));
+}
+
+void print_statistics(const std::vector<Spec>& specs, const std::vector<int>& architectures,
+                      const Nvrtc& nvrtc, Style style, std::FILE* stream) {
+  Json rows = Json::array();
+  for (const Spec& spec : specs) {
+    for (const int arch : architectures) {
+      Json row{{"kernel", name_of(spec)}, {"arch", fmt::format("sm_{}", arch)}};
+      row.update(kernel_statistics(nvrtc.compile(generate(spec), arch, true)));
+      if (style == Style::text) {
+        for (const char* key : {"loads", "stores"}) row[key] = accesses_text(row[key]);
+      }
+      rows.push_back(row);
+    }
+  }
+  Table table(style,
+              {{"arch", "arch"},
+               {"registers", "registers", 0},
+               {"spill_store_bytes", "spilled bytes", 0},
+               {"stack_bytes", "stack bytes", 0},
+               {"loads", "loads x bits"},
+               {"stores", "stores x bits"},
+               {"kernel", "kernel"}},
+              stream);
+  table.add_all(rows);
+  table.finish({{"nvrtc", nvrtc.version_text()}}, "kernels");
+}
+
+int run_source(const Arguments& arguments) {
+  const auto emit = read_choice<Emit>("emit", arguments.text("emit").value_or("cuda"), kEmitWords);
+  const std::string output = arguments.text("output").value_or("-");
+  const bool stats = arguments.has("stats");
+  const bool emits = !stats || arguments.has("emit") || arguments.has("output");
+  const bool prints = emits && output == "-";
+  if (arguments.has("json") && !stats) misuse("--json needs --stats");
+  if (prints && emit == Emit::cubin && ::isatty(STDOUT_FILENO) != 0) {
+    misuse("a cubin is not text; name a file with -o");
+  }
+
+  const std::vector<Choice> choices = inspected_kernels(arguments);
+  std::vector<int> architectures = given_architectures(arguments);
+  std::vector<Spec> specs;
+  for (const Choice& choice : choices) {
+    for (const Spec& spec : specs_of(choice, arguments)) specs.push_back(spec);
+  }
+  if (emits &&
+      (choices.size() > 1 || architectures.size() > 1 ||
+       given_heads_per_thread(arguments).size() > 1 || given_hints(arguments).size() > 1)) {
+    misuse("the code of one kernel is shown at a time; lists go with --stats alone, or precompile");
+  }
+
+  Engine engine(engine_options(arguments));
+  if (architectures.empty()) {
+    architectures =
+        stats || emit != Emit::cuda ? present_architectures(engine) : std::vector{kFallbackArch};
+  }
+  if (emits) {
+    specs.resize(1);
+    architectures.resize(1);
+    const std::string code = code_of(specs[0], emit, engine, architectures[0]);
+    if (prints) {
+      std::fwrite(code.data(), 1, code.size(), stdout);
+    } else {
+      write_file(output, code);
+    }
+  }
+  if (stats) {
+    print_statistics(specs, architectures, engine.builder().nvrtc(), style_of(arguments),
+                     prints ? stderr : stdout);
+  }
+  return kSuccess;
+}
+
+}  // namespace
+
+Command source_command() {
+  return {
+      .name = "source",
+      .summary = "show a kernel as CUDA, PTX, cubin or SASS, or its registers and accesses",
+      .about =
+          "Shows one kernel: unless knobs are named, the variant for large calls. It needs no "
+          "GPU.\n"
+          "With --stats alone it compares all variants, and the options take lists.",
+      .examples =
+          "rope-jit source --head-dim 128 --split 22,21,21 --interleaved --conjugate --dtype bf16\n"
+          "rope-jit source --norm per_head --positions ids --emit ptx --arch sm_90 -o rope.ptx\n"
+          "rope-jit source --slots --out-dtype bf16:fp8 --head-dim 64,128 --stats --arch sm_90",
+      .options = with_kernel_options(
+          {{"Options",
+            {{"emit", "KIND", "cuda (default), ptx, cubin, or sass, which needs nvdisasm"},
+             {"arch", "ARCH", "sm_90, 90 or 9.0 (default: this machine's GPU, else sm_90)"},
+             {"output,o", "FILE", "write the code there"},
+             {"stats", nullptr, "print registers, spills and the widths of memory accesses"},
+             {"backward", nullptr, "show the kernel's backward in its place"},
+             kJsonOption}}}),
+      .run = run_source};
+}
+
+}  // namespace ropejit::cli

@@ -1,0 +1,313 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/fail.hpp"
+#include "base/log.hpp"
+#include "base/text.hpp"
+#include "cli/commands.hpp"
+#include "cli/kernel_options.hpp"
+#include "cli/machine.hpp"
+#include "cli/model_options.hpp"
+#include "cli/process.hpp"
+#include "cli/spelling.hpp"
+#include "generator/generate.hpp"
+#include "generator/name.hpp"
+#include "measure/search.hpp"
+
+namespace ropejit::cli {
+namespace {
+
+constexpr const char* kUsualTokens = "1..16384";
+constexpr const char* kUsualBudget = "60s";
+constexpr std::int64_t kMostTokens = std::int64_t{1} << 24;
+
+/// A range doubles, which visits each size that has a tuning record of its own.
+std::vector<std::int64_t> token_counts(const std::vector<std::string>& items) {
+  std::vector<std::int64_t> counts;
+  for (const std::string& item : items) {
+    const std::size_t dots = item.find("..");
+    const std::int64_t first = read_integer("tokens", item.substr(0, dots), 1, kMostTokens);
+    const std::int64_t last =
+        dots == std::string::npos
+            ? first
+            : read_integer("tokens", item.substr(dots + 2), first, kMostTokens);
+    for (std::int64_t count = first; count < last; count *= 2) counts.push_back(count);
+    counts.push_back(last);
+  }
+  std::sort(counts.begin(), counts.end());
+  counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
+  return counts;
+}
+
+/// Tensors for which the planner chooses `op`.
+Workload workload_for(const Operation& op, std::vector<std::int64_t> heads) {
+  if (heads.empty()) heads = {32, op.per_head ? 32 : 8};
+  heads.resize(std::max<std::size_t>(heads.size(), distinct_types(op)), heads.back());
+  return {.name = name_of(op),
+          .operation = op,
+          .heads = heads,
+          .fan = op.head_map == HeadMap::same ? 1 : 4,
+          .fused = op.grouped,
+          .shift = op.width < widest_access(op) ? op.width : 0};
+}
+
+std::vector<Workload> tuning_subjects(const Arguments& arguments) {
+  arguments.allow_one_of({"model", "kernel"});
+  std::vector<Workload> subjects;
+  for (const ModelCall& call : chosen_model_calls(arguments)) {
+    subjects.push_back(workload_for(call.operation, call.heads));
+  }
+  for (const std::string& name : arguments.operands()) {
+    if (arguments.has("model") || arguments.has("kernel")) {
+      misuse("'{}' names a workload, which goes with neither --model nor --kernel", name);
+    }
+    refuse_description(arguments, "a workload");
+    subjects.push_back(as_usage([&] { return workload_named(name); }));
+  }
+  if (!subjects.empty()) return subjects;
+  if (!arguments.has("kernel") && !describes_operation(arguments)) {
+    misuse("name a workload, --model, --kernel, or options such as --head-dim");
+  }
+  for (const Choice& choice : chosen_kernels(arguments)) {
+    subjects.push_back(workload_for(choice.operation, {}));
+  }
+  return subjects;
+}
+
+void add_backward_subjects(std::vector<Workload>& subjects) {
+  for (Workload workload : std::vector(subjects)) {
+    const std::optional<Operation> op = backward_of(workload.operation);
+    if (!op) continue;
+    workload.name += "/backward";
+    workload.operation = *op;
+    workload.in_place = false;
+    subjects.push_back(workload);
+  }
+}
+
+void set_tensors(Workload& workload, const Arguments& arguments) {
+  constexpr std::array<std::string_view, 3> kLayoutWords{"bshd", "bhsd", "sbhd"};
+  if (arguments.has("heads")) workload.heads = arguments.integers("heads", 1, 1024);
+  workload.batch = arguments.integer("batch", 1, 65536).value_or(workload.batch);
+  workload.in_place = workload.in_place || arguments.has("in-place");
+  if (const auto layout = arguments.text("layout")) {
+    workload.layout = read_choice<Layout>("layout", *layout, kLayoutWords);
+  }
+  if (workload.heads.size() > kMaxTensors) {
+    misuse("--heads lists {} tensors, but a call has {} at most", workload.heads.size(),
+           kMaxTensors);
+  }
+}
+
+/// The small ones come first, and leave what they do not use of the budget to the large ones.
+std::vector<Workload> tuning_cases(const Arguments& arguments) {
+  std::vector<Workload> subjects = tuning_subjects(arguments);
+  for (Workload& subject : subjects) set_tensors(subject, arguments);
+  if (arguments.has("backward")) add_backward_subjects(subjects);
+  std::erase_if(subjects, [](const Workload& subject) {
+    if (is_tunable(subject.operation)) return false;
+    log_line("{} is not tuned: in the backward of a norm, that would change bits", subject.name);
+    return true;
+  });
+  if (subjects.empty()) misuse("nothing is left to tune");
+  if (!arguments.has("tokens") && !arguments.operands().empty()) return subjects;
+
+  std::vector<Workload> cases;
+  for (const std::int64_t tokens :
+       token_counts(arguments.has("tokens") ? arguments.list("tokens")
+                                            : std::vector<std::string>{kUsualTokens})) {
+    for (Workload workload : subjects) {
+      workload.tokens = tokens;
+      workload.grid.clear();
+      workload.token_offset = 0;
+      cases.push_back(workload);
+    }
+  }
+  return cases;
+}
+
+SearchSpace search_space(const Arguments& arguments) {
+  SearchSpace space{given_heads_per_thread(arguments), given_hints(arguments)};
+  for (const std::int64_t size : arguments.integers("block-size", 32, kMaxBlockSize)) {
+    if (size % 32 != 0) misuse("--block-size is {}, but must be a multiple of 32", size);
+    space.block_sizes.push_back(static_cast<int>(size));
+  }
+  return space;
+}
+
+Json candidate_row(const Workload& workload, const Experiment& experiment,
+                   const SearchResult& result, std::size_t index) {
+  constexpr std::array kOutcomeWords{"right", "WRONG", "slows reader"};
+  const Candidate& candidate = result.candidates[index];
+  const Setting& setting = candidate.setting;
+  const Operation& op = experiment.plan().operation;
+  const bool timed = candidate.outcome != Candidate::Outcome::wrong;
+  const auto if_timed = [&](double value) { return timed ? Json(value) : Json(); };
+  return {{"workload", workload.name},
+          {"tokens", workload.tokens},
+          {"bytes", experiment.bytes()},
+          {"layout", experiment.plan().regime.layout_class()},
+          {"kernel", name_of(Spec{op, setting.knobs})},
+          {"heads_per_thread", setting.knobs.heads_per_thread},
+          {"hints", name_of(setting.knobs.hints)},
+          {"block_size", block_size_is_free(op) ? Json(setting.block_size) : Json()},
+          {"dependent_launch", setting.dependent_launch},
+          {"time_us", if_timed(candidate.time.microseconds)},
+          {"spread", if_timed(candidate.time.spread)},
+          {"copy_ratio", if_timed(candidate.copy.microseconds / candidate.time.microseconds)},
+          {"default", index == 0},
+          {"winner", timed && index == result.winner},
+          {"status", kOutcomeWords[static_cast<std::size_t>(candidate.outcome)]}};
+}
+
+/// One run of the command: cases in, rows and tuning records out.
+class Tuning {
+ public:
+  Tuning(const Arguments& arguments, Engine& engine)
+      : engine_(engine),
+        space_(search_space(arguments)),
+        device_(device_of(arguments)),
+        style_(style_of(arguments)) {}
+
+  void run(const Workload& workload, const std::function<bool()>& stop) {
+    Experiment experiment(engine_, workload, device_);
+    if (experiment.plan().operation != workload.operation) {
+      refuse("these tensors take another kernel, {}; change --heads or --layout",
+             name_of(experiment.plan().operation));
+    }
+    const SearchResult result = search(experiment, space_, stop);
+    show_progress("");
+    report(workload, experiment, result);
+    if (!result.complete) ++cut_short;
+    if (result.winner == 0) return;
+    engine_.gpu_side().tuner.adopt(
+        experiment.plan(), experiment.gpu(),
+        launcher_of(experiment, result.candidates[result.winner].setting));
+    ++stored;
+  }
+
+  [[nodiscard]] Table table() const {
+    return {style_,
+            {{"heads_per_thread", "heads/thread", 0},
+             {"hints", "hints"},
+             {"block_size", "block", 0},
+             {"dependent_launch", "dependent"},
+             {"time_us", "time (us)", 2},
+             {"spread", "spread", 3},
+             {"copy_ratio", "copy ratio", 3},
+             {"status", "result"},
+             {"mark", "choice"}}};
+  }
+
+  Json rows = Json::array();
+  std::size_t stored = 0, cut_short = 0;
+  bool failed = false;
+
+ private:
+  void report(const Workload& workload, const Experiment& experiment, const SearchResult& result) {
+    Json shown = Json::array();
+    for (std::size_t i = 0; i < result.candidates.size(); ++i) {
+      Json row = candidate_row(workload, experiment, result, i);
+      if (result.candidates[i].outcome == Candidate::Outcome::wrong) {
+        log_line("{} is wrong: {}", row["kernel"].get<std::string>(), result.candidates[i].fault);
+        failed = true;
+      }
+      rows.push_back(row);
+      if (i == result.winner || i == 0) row["mark"] = i == 0 ? "default" : "winner";
+      shown.push_back(row);
+    }
+    if (style_ != Style::text) return;
+    fmt::print("{}, {} ({}, {})\n", workload.name, counted(workload.tokens, "token"),
+               bytes_text(experiment.bytes()), experiment.plan().regime.layout_class());
+    table().add_all(shown);
+    fmt::print("\n");
+  }
+
+  Engine& engine_;
+  SearchSpace space_;
+  int device_;
+  Style style_;
+};
+
+int run_tune(const Arguments& arguments) {
+  const Stopwatch watch;
+  const double budget_ms =
+      1000 * read_seconds("budget", arguments.text("budget").value_or(kUsualBudget), 1);
+  const std::vector<Workload> cases = tuning_cases(arguments);
+  Options options = engine_options(arguments);
+  options.tune = false;  // The search stands in for the runtime's own.
+  Engine engine(options);
+  Tuning tuning(arguments, engine);
+  const std::filesystem::path directory = required_cache_dir(options);
+  Json document = machine_report(engine, device_of(arguments));
+
+  catch_interrupts();
+  std::size_t done = 0;
+  for (; done < cases.size() && !interrupted(); ++done) {
+    const Workload& workload = cases[done];
+    const double now = watch.milliseconds();
+    if (done > 0 && now >= budget_ms) break;
+    const double deadline = now + (budget_ms - now) / static_cast<double>(cases.size() - done);
+    show_progress(fmt::format("[{}/{}] {} tokens of {}", done + 1, cases.size(), workload.tokens,
+                              workload.name));
+    try {
+      tuning.run(workload, [&] { return interrupted() || watch.milliseconds() >= deadline; });
+    } catch (const std::exception& error) {
+      show_progress("");
+      log_line("{} at {}: {}", workload.name, counted(workload.tokens, "token"), error.what());
+      tuning.failed = true;
+    }
+  }
+
+  const bool complete = done == cases.size() && tuning.cut_short == 0;
+  if (style_of(arguments) != Style::text) {
+    Table table = tuning.table();
+    table.add_all(tuning.rows);
+    document.update({{"command", "tune"}, {"complete", complete}, {"stored", tuning.stored}});
+    table.finish(document);
+  }
+  log_line("{} of {} in {:.1f} s; {} stored in {}", done, counted(cases.size(), "case"),
+           watch.milliseconds() / 1000, counted(tuning.stored, "winner"), directory.string());
+  if (!complete && !interrupted()) log_line("a larger --budget would try more");
+  return tuning.failed ? kFailure : kSuccess;
+}
+
+}  // namespace
+
+Command tune_command() {
+  return {
+      .name = "tune",
+      .summary = "search block sizes and compiled-in knobs, and store the winners",
+      .operands = "[WORKLOAD...]",
+      .most_operands = kAnyNumber,
+      .about =
+          "Checks and times candidates for a workload, a model or a kernel, at each token count. "
+          "One\n"
+          "that is clearly faster than the default is stored, and the runtime uses it from then "
+          "on.\n"
+          "Ctrl-C keeps what is finished. The knob options take the lists of values to try.",
+      .examples =
+          "rope-jit tune wan-causal --budget 20s\n"
+          "rope-jit tune --model config.json --tokens 1..8192 --budget 5m --json > sweep.json\n"
+          "rope-jit tune --head-dim 64 --positions ids --heads 32,8 --in-place --tokens 1,64,4096",
+      .options = with_kernel_options(
+          {{"Options",
+            {{"tokens", "LIST",
+              "counts, and ranges that double (default: a workload's own, else 1..16384)"},
+             {"budget", "TIME", "for the whole run: 90s, 5m (default: 60s)"},
+             {"heads", "LIST", "of each tensor (default: the workload's or model's, else 32,8)"},
+             {"batch", "N", "samples (default: the workload's, else 1)"},
+             {"layout", "ORDER", "in memory: bshd (default), bhsd or sbhd"},
+             {"in-place", nullptr, "outputs overwrite the inputs"},
+             {"backward", nullptr, "also tune the backward pass"},
+             {"block-size", "LIST", "threads to try (default: 64,128,256,512)"},
+             kDeviceOption,
+             kCacheDirOption,
+             kJsonOption,
+             kCsvOption}},
+           model_options()}),
+      .run = run_tune};
+}
+
+}  // namespace ropejit::cli

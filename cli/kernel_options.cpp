@@ -1,0 +1,324 @@
+#include "cli/kernel_options.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/text.hpp"
+#include "cli/spelling.hpp"
+#include "generator/name.hpp"
+#include "generator/variants.hpp"
+#include "models/rope.hpp"
+
+namespace ropejit::cli {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr std::array<std::string_view, 3> kHeadMapWords{"same", "repeat", "sum"};
+constexpr DTypeSet kTableTypes{DType::fp16, DType::bf16,      DType::fp32,
+                               DType::fp64, DType::complex64, DType::complex128};
+
+/// Replaces each item by one for each value, which `set` puts in. No values change nothing.
+template <class Item, class Value, class Setter>
+void multiply(std::vector<Item>& items, const std::vector<Value>& values, const Setter& set) {
+  if (values.empty()) return;
+  std::vector<Item> products;
+  for (const Item& item : items) {
+    for (const Value& value : values) set(products.emplace_back(item), value);
+  }
+  items = std::move(products);
+}
+
+void set_split(Operation& op, const std::vector<std::int64_t>& split, bool round_robin) {
+  if (split.size() > kMaxAxes) {
+    misuse("--split has {} axes, but may have {} at most", split.size(), kMaxAxes);
+  }
+  const std::int64_t sum = std::accumulate(split.begin(), split.end(), std::int64_t{0});
+  const bool even = std::all_of(split.begin(), split.end(), [](auto n) { return n % 2 == 0; });
+  const bool in_channels = even && sum == op.rotary_dim;
+  if (!in_channels && 2 * sum != op.rotary_dim) {
+    misuse(
+        "--split is {}, but must add up to the {} rotated pairs, or in even numbers to their {} "
+        "channels; see --head-dim and --rotary-dim",
+        fmt::join(split, ","), op.rotary_dim / 2, op.rotary_dim);
+  }
+  // As in a call, a split changes nothing where all axes have the same coordinate.
+  if (split.size() == 1 || op.positions == PositionKind::linear ||
+      op.positions == PositionKind::packed) {
+    return;
+  }
+  op.axes = static_cast<std::uint8_t>(split.size());
+  op.axis_order = round_robin ? AxisOrder::round_robin : AxisOrder::sections;
+  for (std::size_t a = 0; a < split.size(); ++a) {
+    op.split[a] = static_cast<std::uint16_t>(split[a] / (in_channels ? 2 : 1));
+  }
+}
+
+void vary_shape(std::vector<Operation>& ops, const Arguments& arguments) {
+  multiply(ops, arguments.integers("head-dim", 2, kMaxHeadDim),
+           [](Operation& op, auto n) { op.head_dim = static_cast<std::uint16_t>(n); });
+  multiply(ops, arguments.integers("rotary-offset", 0, kMaxHeadDim - 2),
+           [](Operation& op, auto n) { op.rotary_offset = static_cast<std::uint16_t>(n); });
+  for (Operation& op : ops) {
+    op.rotary_dim = static_cast<std::uint16_t>(std::max(op.head_dim - op.rotary_offset, 2));
+  }
+  multiply(ops, arguments.integers("rotary-dim", 2, kMaxHeadDim),
+           [](Operation& op, auto n) { op.rotary_dim = static_cast<std::uint16_t>(n); });
+  multiply(ops, given_pairings(arguments), [](Operation& op, Pairing p) { op.pairing = p; });
+  multiply(ops, arguments.list("positions"), [](Operation& op, const std::string& word) {
+    op.positions = read_choice<PositionKind>("positions", word, kPositionNames);
+  });
+  const std::vector<std::int64_t> split = arguments.integers("split", 0, kMaxHeadDim);
+  if (split.empty()) {
+    if (arguments.has("round-robin")) misuse("--round-robin needs --split");
+    return;
+  }
+  for (Operation& op : ops) set_split(op, split, arguments.has("round-robin"));
+}
+
+/// "bf16:fp8" gives one dtype to the first tensor, and another to all further ones.
+void vary_dtype(std::vector<Operation>& ops, const Arguments& arguments, const char* option,
+                DType TensorTypes::*role, DTypeSet allowed) {
+  multiply(ops, arguments.list(option), [&](Operation& op, const std::string& word) {
+    const std::vector<std::string_view> names = split_text(word, ':');
+    if (names.size() > kMaxTensors) {
+      misuse("--{} is '{}', but a call has {} tensors at most", option, word, kMaxTensors);
+    }
+    for (std::size_t i = 0; i < kMaxTensors; ++i) {
+      op.types[i].*role = read_dtype(option, names[std::min(i, names.size() - 1)], allowed);
+    }
+  });
+}
+
+void vary_tensors(std::vector<Operation>& ops, const Arguments& arguments) {
+  vary_dtype(ops, arguments, "dtype", &TensorTypes::input, kInputTypes);
+  for (Operation& op : ops) {
+    for (TensorTypes& types : op.types) types.output = types.weight = types.input;
+  }
+  vary_dtype(ops, arguments, "out-dtype", &TensorTypes::output, kOutputTypes);
+  vary_dtype(ops, arguments, "weight-dtype", &TensorTypes::weight, kRealTypes);
+  if (arguments.has("weight-dtype") && !arguments.has("norm"))
+    misuse("--weight-dtype needs --norm");
+  multiply(ops, arguments.list("norm"), [](Operation& op, const std::string& word) {
+    op.norm = read_choice<NormScope>("norm", word, models::kNormNames);
+  });
+  for (Operation& op : ops) {
+    if (op.norm != NormScope::none) continue;
+    for (TensorTypes& types : op.types) types.weight = TensorTypes{}.weight;
+  }
+  multiply(ops, arguments.list("head-map"), [](Operation& op, const std::string& word) {
+    op.head_map = read_choice<HeadMap>("head-map", word, kHeadMapWords);
+  });
+}
+
+void set_table_dtype(Operation& op, DType dtype) {
+  op.table_dtype = dtype;
+  if (!kComplexTypes.has(dtype)) return;
+  op.table = TableKind::complex;
+  op.table_dtype = dtype == DType::complex64 ? DType::fp32 : DType::fp64;
+}
+
+void vary_table(std::vector<Operation>& ops, const Arguments& arguments) {
+  multiply(ops, arguments.list("table"), [](Operation& op, const std::string& word) {
+    const std::string plain = plain_word(word);
+    if (plain == "complex64" || plain == "complex128") {
+      return set_table_dtype(op, read_dtype("table", word, kComplexTypes));
+    }
+    // A packed table is cos and sin with other strides.
+    op.table = read_choice<TableKind>("table", plain == "packed" ? "cos_sin" : word, kTableNames);
+    if (op.table == TableKind::frequencies) op.table_dtype = DType::fp64;
+  });
+  multiply(ops, arguments.list("table-dtype"), [&](Operation& op, const std::string& word) {
+    const bool may_be_complex = !arguments.has("table") || op.table == TableKind::complex;
+    set_table_dtype(op, read_dtype("table-dtype", word, may_be_complex ? kTableTypes : kRealTypes));
+  });
+}
+
+Operation starting_point(const Arguments& arguments) {
+  Operation op{.conjugate = arguments.has("conjugate"),
+               .per_channel = arguments.has("per-channel"),
+               .per_head = arguments.has("per-head"),
+               .strided_table = arguments.has("strided-table"),
+               .grouped = arguments.has("grouped"),
+               .slots = arguments.has("slots")};
+  if (!arguments.has("split") || arguments.has("positions")) return op;
+  // A bare split means what Wan does.
+  op.positions = PositionKind::grid;
+  if (!arguments.has("table") && !arguments.has("table-dtype") && !op.per_channel &&
+      !op.strided_table) {
+    set_table_dtype(op, DType::complex128);
+  }
+  return op;
+}
+
+std::vector<Operation> described_operations(const Arguments& arguments) {
+  std::vector<Operation> ops{starting_point(arguments)};
+  vary_shape(ops, arguments);
+  vary_tensors(ops, arguments);
+  vary_table(ops, arguments);
+  for (Operation& op : ops) op.width = static_cast<std::uint8_t>(widest_access(op));
+  multiply(ops, arguments.integers("width", 1, 8),
+           [](Operation& op, auto n) { op.width = static_cast<std::uint8_t>(n); });
+  for (const Operation& op : ops) as_usage([&] { validate(Spec{op}); });
+  return ops;
+}
+
+Choice named_kernel(const std::string& name) {
+  // Of a name's words, only heads per thread is an 'h' and a digit.
+  const std::vector<std::string_view> words = split_text(name, '-');
+  const bool whole = std::any_of(words.begin(), words.end(), [](std::string_view word) {
+    return word.starts_with('h') && parse_integer<int>(word.substr(1));
+  });
+  if (!whole) return {as_usage([&] { return parse_operation(name); })};
+  const Spec spec = as_usage([&] { return parse_spec(name); });
+  return {spec.operation, spec.knobs};
+}
+
+Words describing_options(const Arguments& arguments) {
+  Words names = arguments.given(shape_options());
+  for (const std::string& name : arguments.given(kernel_options())) {
+    if (name != "kernel") names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace
+
+OptionGroup shape_options() {
+  return {"Channels and axes",
+          {{"head-dim", "N", "channels of a head (default: 128)"},
+           {"rotary-dim", "N", "channels that rotate (default: all from the offset on)"},
+           {"rotary-offset", "N", "the first of them (default: 0)"},
+           {"pairing", "KIND", "half (default) or interleaved"},
+           {"interleaved", nullptr, "the same as --pairing interleaved"},
+           {"split", "T,H,W", "pairs, or channels, for each of up to four axes"},
+           {"round-robin", nullptr, "deal pairs to the axes in turn, as Qwen3-VL does"}}};
+}
+
+OptionGroup kernel_options() {
+  return {
+      "Kernel",
+      {{"kernel", "NAME", "a name that 'cache list' or an error gave, in place of other options"},
+       {"dtype", "TYPE", "inputs: fp16, bf16 (default) or fp32; A:B gives each tensor its own"},
+       {"out-dtype", "TYPE", "outputs: those or fp8, as in bf16:fp8:fp8 (default: as the inputs)"},
+       {"conjugate", nullptr, "apply the transposed rotation"},
+       {"positions", "KIND", "linear, packed, grid or ids (default: linear; grid with --split)"},
+       {"table", "KIND",
+        "cos_sin, complex, angles, matrices or frequencies (default: cos_sin; complex128 with "
+        "--split and no --positions)"},
+       {"table-dtype", "TYPE",
+        "fp16, bf16, fp32, fp64, complex64 or complex128 (default: fp32; fp64 for frequencies)"},
+       {"per-channel", nullptr, "the table has a column for each channel, not each pair"},
+       {"per-head", nullptr, "the table differs between heads"},
+       {"strided-table", nullptr, "the table's columns are not adjacent and aligned"},
+       {"norm", "SCOPE", "RMSNorm first: none (default), per_head or across_heads"},
+       {"weight-dtype", "TYPE", "the norm's weights (default: as the inputs)"},
+       {"slots", nullptr, "outputs go to cache rows that a slot index chooses"},
+       {"head-map", "KIND", "output heads: same (default), repeat or sum"},
+       {"grouped", nullptr, "heads lie in groups with a stride of their own"},
+       {"width", "N", "channels per access (default: the most that aligned tensors allow)"}}};
+}
+
+OptionGroup knob_options() {
+  return {"Knobs, which change speed and no result",
+          {{"heads-per-thread", "N", "1 to 8"},
+           {"hints", "KIND", "cache hints: none, stream_loads, stream_stores or stream_both"}}};
+}
+
+std::vector<OptionGroup> with_kernel_options(std::vector<OptionGroup> groups) {
+  groups.insert(groups.end(), {shape_options(), kernel_options(), knob_options()});
+  return groups;
+}
+
+bool describes_operation(const Arguments& arguments) {
+  return !describing_options(arguments).empty();
+}
+
+void refuse_description(const Arguments& arguments, std::string_view source,
+                        const std::vector<std::string>& apart_from) {
+  for (const std::string& name : describing_options(arguments)) {
+    if (std::count(apart_from.begin(), apart_from.end(), name) != 0) continue;
+    misuse("--{} does not go with {}, which decides that; give one of them", name, source);
+  }
+}
+
+std::vector<Choice> chosen_kernels(const Arguments& arguments) {
+  std::vector<Choice> choices;
+  if (arguments.has("kernel")) {
+    refuse_description(arguments, "--kernel");
+    for (const std::string& name : arguments.list("kernel")) choices.push_back(named_kernel(name));
+  } else {
+    for (const Operation& op : described_operations(arguments)) choices.push_back({op});
+  }
+  return choices;
+}
+
+std::vector<Pairing> given_pairings(const Arguments& arguments) {
+  constexpr std::array<std::string_view, 2> kWords{"half", "interleaved"};
+  arguments.allow_one_of({"pairing", "interleaved"});
+  if (arguments.has("interleaved")) return {Pairing::interleaved};
+  std::vector<Pairing> pairings;
+  for (const std::string& word : arguments.list("pairing")) {
+    const bool in_full = plain_word(word) == "half_split";
+    pairings.push_back(read_choice<Pairing>("pairing", in_full ? "half" : word, kWords));
+  }
+  return pairings;
+}
+
+std::vector<int> given_heads_per_thread(const Arguments& arguments) {
+  const auto numbers = arguments.integers("heads-per-thread", 1, kMaxHeadsPerThread);
+  return {numbers.begin(), numbers.end()};
+}
+
+std::vector<CacheHints> given_hints(const Arguments& arguments) {
+  std::vector<CacheHints> hints;
+  for (const std::string& word : arguments.list("hints")) {
+    hints.push_back(read_choice<CacheHints>("hints", word, kHintNames));
+  }
+  return hints;
+}
+
+std::vector<Spec> specs_of(const Choice& choice, const Arguments& arguments) {
+  std::vector<Spec> specs = choice.knobs ? std::vector{Spec{choice.operation, *choice.knobs}}
+                                         : default_variants(choice.operation);
+  multiply(specs, given_heads_per_thread(arguments),
+           [](Spec& spec, int n) { spec.knobs.heads_per_thread = static_cast<std::uint8_t>(n); });
+  multiply(specs, given_hints(arguments), [](Spec& spec, CacheHints h) { spec.knobs.hints = h; });
+  std::vector<Spec> distinct;
+  for (const Spec& spec : specs) {
+    if (std::count(distinct.begin(), distinct.end(), spec) == 0) distinct.push_back(spec);
+  }
+  return distinct;
+}
+
+std::optional<Operation> backward_of(const Operation& forward) {
+  if (forward.slots || forward.norm_backward) return std::nullopt;
+  Operation op = forward;
+  op.conjugate = !op.conjugate;
+  op.norm_backward = op.norm != NormScope::none;
+  if (op.head_map != HeadMap::same) {
+    op.head_map = op.head_map == HeadMap::sum ? HeadMap::repeat : HeadMap::sum;
+  }
+  for (TensorTypes& types : op.types) {
+    if (!kInputTypes.has(types.output)) return std::nullopt;
+    std::swap(types.input, types.output);
+  }
+  return op;
+}
+
+void add_backwards(std::vector<Choice>& choices) {
+  const std::size_t forwards = choices.size();
+  for (std::size_t i = 0; i < forwards; ++i) {
+    if (const auto op = backward_of(choices[i].operation)) choices.push_back({*op});
+  }
+  if (forwards != 0 && choices.size() == forwards) {
+    misuse(
+        "--backward is given, but {} has none: slots, FP8 outputs and the backward of a norm "
+        "have no gradient",
+        name_of(choices[0].operation));
+  }
+}
+
+}  // namespace ropejit::cli

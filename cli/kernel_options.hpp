@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "cli/arguments.hpp"
+#include "generator/spec.hpp"
+
+// How `source`, `precompile` and `tune` are told which kernels to work on.
+
+namespace ropejit::cli {
+
+/// Channels, axes and pairing. With a model they correct its config.
+OptionGroup shape_options();
+/// The rest of an `Operation`, or its name.
+OptionGroup kernel_options();
+OptionGroup knob_options();
+
+/// The options of the three groups above, after the command's own.
+std::vector<OptionGroup> with_kernel_options(std::vector<OptionGroup> groups);
+
+/// An operation, with the knobs that its name had, if any.
+struct Choice {
+  Operation operation;
+  std::optional<Knobs> knobs{};
+};
+
+/// Whether any option describes an operation.
+bool describes_operation(const Arguments& arguments);
+
+/// Refuses the options that describe an operation, since `source` decides those.
+void refuse_description(const Arguments& arguments, std::string_view source,
+                        const std::vector<std::string>& apart_from = {});
+
+/// Those of --kernel, or else every combination of the options' lists.
+std::vector<Choice> chosen_kernels(const Arguments& arguments);
+
+/// Those of --pairing or --interleaved; empty without them.
+std::vector<Pairing> given_pairings(const Arguments& arguments);
+std::vector<int> given_heads_per_thread(const Arguments& arguments);
+std::vector<CacheHints> given_hints(const Arguments& arguments);
+
+/// The named knobs or else the default variants, each with what the knob options change.
+std::vector<Spec> specs_of(const Choice& choice, const Arguments& arguments);
+
+/// What autograd runs for `forward`. Nothing for slots, FP8 outputs and the backward of a norm.
+std::optional<Operation> backward_of(const Operation& forward);
+
+/// Adds the backward of each choice. Refuses where none has one.
+void add_backwards(std::vector<Choice>& choices);
+
+}  // namespace ropejit::cli

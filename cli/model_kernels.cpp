@@ -1,0 +1,178 @@
+#include "cli/model_kernels.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <optional>
+#include <string_view>
+
+// This mirrors python/rope_jit/_rope.py and _patch/. tests/cli/test_models.py holds them together.
+
+namespace ropejit::cli {
+namespace {
+
+/// The table that a model hands to the function which `patch` replaces, a row for each token.
+struct PatchedTable {
+  std::string_view model_type;  ///< A final '*' stands for any ending.
+  TableKind kind = TableKind::cos_sin;
+  bool per_channel = true;
+  std::optional<DType> dtype{};  ///< Where it is not the model's.
+  bool cast_with_model = false;  ///< `dtype` holds only until the model is cast.
+  bool transposed = false;       ///< Its columns are strided unless it has a single row.
+  bool promotes = false;         ///< The output takes the table's dtype.
+  bool fused_norm = false;
+};
+
+constexpr PatchedTable kTextTable{};
+constexpr PatchedTable kVisionTable{.model_type = "", .dtype = DType::fp32};
+constexpr PatchedTable kDiffusionTable = kVisionTable;
+
+constexpr PatchedTable per_pair(std::string_view model_type, bool transposed = false) {
+  return {.model_type = model_type, .per_channel = false, .transposed = transposed};
+}
+
+constexpr PatchedTable complex_pairs(std::string_view model_type, DType dtype, bool transposed) {
+  return {.model_type = model_type,
+          .kind = TableKind::complex,
+          .per_channel = false,
+          .dtype = dtype,
+          .transposed = transposed};
+}
+
+constexpr std::array kOtherTables{
+    per_pair("glm"),
+    per_pair("glm4"),
+    per_pair("gpt_oss", true),
+    per_pair("gptj"),
+    PatchedTable{.model_type = "codegen",
+                 .per_channel = false,
+                 .dtype = DType::fp32,
+                 .cast_with_model = true,
+                 .promotes = true},
+    complex_pairs("llama4_text", DType::fp32, true),
+    complex_pairs("deepseek_v2", DType::fp32, true),
+    PatchedTable{.model_type = "pixtral"},
+    PatchedTable{
+        .model_type = "Wan*", .dtype = DType::fp32, .cast_with_model = true, .fused_norm = true},
+    PatchedTable{.model_type = "FluxTransformer2DModel", .dtype = DType::fp32, .fused_norm = true},
+    PatchedTable{.model_type = "Chroma*", .dtype = DType::fp32, .fused_norm = true},
+    complex_pairs("Lumina2*", DType::fp64, false),
+    complex_pairs("LuminaNext*", DType::fp32, false),
+};
+
+const PatchedTable& patched_table(const RopeDescription& rope) {
+  for (const PatchedTable& table : kOtherTables) {
+    const std::string_view type = table.model_type;
+    if (type.ends_with('*') ? rope.model_type.starts_with(type.substr(0, type.size() - 1))
+                            : rope.model_type == type) {
+      return table;
+    }
+  }
+  if (rope.name.starts_with("vision")) return kVisionTable;
+  return rope.name.starts_with("transformer") ? kDiffusionTable : kTextTable;
+}
+
+/// Collects the calls of one RoPE.
+class CallList {
+ public:
+  CallList(const RopeDescription& rope, std::vector<ModelCall>& calls)
+      : rope_(rope), calls_(calls) {}
+
+  void add_rope_module(DType dtype, DType weight) {
+    Operation op{.table = TableKind::frequencies, .table_dtype = DType::fp64};
+    const auto add_positions = [&](std::initializer_list<PositionKind> kinds) {
+      for (const PositionKind kind : kinds) {
+        op.positions = kind;
+        add(op, {dtype, dtype});
+        add(with_norm(op), {dtype, dtype, weight});
+      }
+    };
+    const PerAxis& split = rope_.split;
+    // Text alone is at one position on all axes of a shared ladder.
+    if (split.size() == 1 || rope_.ladder == Ladder::shared) {
+      add_positions({PositionKind::linear, PositionKind::ids, PositionKind::packed});
+    }
+    if (split.size() == 1) return;
+    op.axes = static_cast<std::uint8_t>(split.size());
+    op.axis_order = rope_.axis_order;
+    std::copy(split.begin(), split.end(), op.split.begin());
+    add_positions({PositionKind::ids, PositionKind::grid});
+  }
+
+  /// `weight` is the dtype of the model's parameters, and so that of tables made from them.
+  void add_patch(DType dtype, DType weight) {
+    const PatchedTable& table = patched_table(rope_);
+    const DType own = table.dtype.value_or(weight);
+    for (const DType table_dtype : {own, table.cast_with_model ? weight : own}) {
+      Operation op{
+          .table = table.kind, .table_dtype = table_dtype, .per_channel = table.per_channel};
+      const TensorTypes types{dtype, table.promotes || !table.dtype ? table_dtype : dtype, weight};
+      add(table.fused_norm ? with_norm(op) : op, types);
+      // The processors fall back to the plain function where a norm is hooked or sharded.
+      if (table.fused_norm && rope_.norm.scope == NormScope::per_head) add(op, types);
+      if (!table.transposed) continue;
+      op.table = TableKind::cos_sin;
+      op.strided_table = true;
+      add(op, types);
+    }
+  }
+
+ private:
+  [[nodiscard]] Operation with_norm(Operation op) const {
+    op.norm = rope_.norm.scope;
+    return op;
+  }
+
+  /// For whole heads, and for the rotated channels alone: on their own or as a slice of the heads.
+  void add(Operation op, TensorTypes types) {
+    if (op.norm == NormScope::none) types.weight = TensorTypes{}.weight;
+    op.types.fill(types);
+    op.pairing = rope_.pairing;
+    op.head_dim = static_cast<std::uint16_t>(rope_.head_dim);
+    op.rotary_dim = static_cast<std::uint16_t>(rope_.rotary_dim);
+    op.rotary_offset = static_cast<std::uint16_t>(rope_.rotary_offset);
+    const int whole_width = widest_access(op);
+    // The functions that `patch` replaces know no offset.
+    if (op.rotary_offset == 0 || op.table == TableKind::frequencies) keep(op, whole_width);
+    op.head_dim = op.rotary_dim;
+    op.rotary_offset = 0;
+    keep(op, widest_access(op));
+    keep(op, whole_width);
+  }
+
+  void keep(Operation op, int width) {
+    op.width = static_cast<std::uint8_t>(width);
+    const auto same = [&](const ModelCall& call) { return call.operation == op; };
+    if (std::any_of(calls_.begin(), calls_.end(), same)) return;
+    calls_.push_back({op, {}});
+    if (rope_.heads == 0) return;
+    calls_.back().heads = {rope_.heads, rope_.kv_heads == 0 ? rope_.heads : rope_.kv_heads};
+  }
+
+  const RopeDescription& rope_;
+  std::vector<ModelCall>& calls_;
+};
+
+}  // namespace
+
+std::vector<ModelCall> model_calls(const ModelDescription& model, const std::vector<DType>& dtypes,
+                                   bool autocast) {
+  std::vector<ModelCall> calls;
+  for (const RopeDescription& rope : model.ropes) {
+    CallList list(rope, calls);
+    const auto add = [&](DType dtype, DType weight) {
+      list.add_patch(dtype, weight);
+      list.add_rope_module(dtype, weight);
+    };
+    for (const DType dtype : dtypes) {
+      add(dtype, dtype);
+      if (!autocast) continue;
+      add(dtype, DType::fp32);
+      // A norm of the model's own, with fp32 weights, hands on fp32.
+      add(DType::fp32, DType::fp32);
+    }
+  }
+  return calls;
+}
+
+}  // namespace ropejit::cli

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "generator/spec.hpp"
+#include "ropejit/model.hpp"
+
+namespace ropejit::cli {
+
+struct ModelCall {
+  Operation operation;
+  std::vector<std::int64_t> heads;  ///< Of q and k; empty where the config does not say.
+};
+
+/// The distinct operations that the Python package's `Rope` and `patch` run in the forward of a
+/// model whose activations have one of `dtypes`.
+std::vector<ModelCall> model_calls(const ModelDescription& model, const std::vector<DType>& dtypes,
+                                   bool autocast);
+
+}  // namespace ropejit::cli

@@ -1,0 +1,88 @@
+#include "cli/model_options.hpp"
+
+#include "base/log.hpp"
+#include "cli/kernel_options.hpp"
+#include "cli/spelling.hpp"
+#include "models/rope.hpp"
+
+namespace ropejit::cli {
+namespace {
+
+RopeOptions corrections(const Arguments& arguments) {
+  RopeOptions options{.model_type = arguments.text("model-type").value_or(""),
+                      .head_dim = arguments.integer("head-dim", 2, kMaxHeadDim),
+                      .rotary_dim = arguments.integer("rotary-dim", 2, kMaxHeadDim),
+                      .rotary_offset = arguments.integer("rotary-offset", 0, kMaxHeadDim - 2),
+                      .scaling = arguments.text("scaling").value_or("")};
+  const std::vector<Pairing> pairings = given_pairings(arguments);
+  if (pairings.size() > 1) misuse("--pairing is a list, but a model has one");
+  if (!pairings.empty()) options.pairing = pairings[0];
+  if (const auto theta = arguments.text("theta")) options.theta = read_real("theta", *theta);
+  const std::vector<std::int64_t> split = arguments.integers("split", 0, kMaxHeadDim);
+  if (split.size() > kMaxAxes) {
+    misuse("--split has {} axes, but may have {} at most", split.size(), kMaxAxes);
+  }
+  options.split = {split.begin(), split.end()};
+  if (arguments.has("round-robin")) options.axis_order = AxisOrder::round_robin;
+  if (const auto ladder = arguments.text("ladder")) {
+    options.ladder = read_choice<Ladder>("ladder", *ladder, models::kLadderNames);
+  }
+  return options;
+}
+
+std::vector<DType> model_dtypes(const Arguments& arguments, const ModelDescription& model) {
+  std::vector<DType> dtypes;
+  for (const std::string& word : arguments.list("dtype")) {
+    dtypes.push_back(read_dtype("dtype", word, kInputTypes));
+  }
+  if (!dtypes.empty()) return dtypes;
+  const std::optional<DType> stated = model.ropes[0].dtype;
+  if (stated && kInputTypes.has(*stated)) return {*stated};
+  log_line("the config names no dtype, so this is for bf16; choose with --dtype");
+  return {DType::bf16};
+}
+
+}  // namespace
+
+OptionGroup config_options() {
+  return {"What a config lacks",
+          {{"model-type", "TYPE", "read it as one of this known type"},
+           {"theta", "X", "the base of the frequencies"},
+           {"scaling", "JSON", R"(none, or an object such as {"rope_type":"linear","factor":4})"},
+           {"ladder", "KIND", "frequencies across axes: shared, per_axis or dealt"}}};
+}
+
+OptionGroup model_options() {
+  OptionGroup group{
+      "Model",
+      {{"model", "PATH",
+        "a config.json or its folder: all that Rope and patch run for it. --dtype and the options "
+        "for channels and axes override the config"},
+       {"autocast", nullptr, "the model also runs with fp32 weights under autocast to --dtype"}}};
+  for (const Option& option : config_options().options) group.options.push_back(option);
+  return group;
+}
+
+ModelDescription read_given_model(const std::string& path, const Arguments& arguments) {
+  ModelDescription model = read_model(path, corrections(arguments));
+  for (const UnsupportedRope& rope : model.unsupported) {
+    log_line("{} is not supported: {}", rope.name, rope.reason);
+  }
+  return model;
+}
+
+std::vector<ModelCall> chosen_model_calls(const Arguments& arguments) {
+  const std::optional<std::string> path = arguments.text("model");
+  if (!path) {
+    const std::vector<std::string> stray = arguments.given(model_options());
+    if (!stray.empty()) misuse("--{} needs --model", stray[0]);
+    return {};
+  }
+  std::vector<std::string> allowed = arguments.given(shape_options());
+  allowed.emplace_back("dtype");
+  refuse_description(arguments, "--model", allowed);
+  const ModelDescription model = read_given_model(*path, arguments);
+  return model_calls(model, model_dtypes(arguments, model), arguments.has("autocast"));
+}
+
+}  // namespace ropejit::cli

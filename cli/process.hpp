@@ -1,0 +1,53 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "cli/table.hpp"
+
+// What the commands need from the operating system.
+
+namespace ropejit::cli {
+
+/// From now on the first SIGINT or SIGTERM only makes `interrupted` true. A second one kills.
+void catch_interrupts();
+bool interrupted();
+
+/// Calls `task` for each index below `count` in a forked process, and `receive` here with what it
+/// returned. A kernel's fault ruins CUDA for its whole process, so a task that throws or dies
+/// gives {"failure": reason}, and the rest go to a new process. An interrupt ends it early.
+/// This process must not have opened the driver.
+void run_isolated(std::size_t count, const std::function<Json(std::size_t)>& task,
+                  const std::function<void(std::size_t, const Json&)>& receive);
+
+/// One task in a process of its own. Throws its failure.
+Json run_isolated(const std::function<Json()>& task);
+
+/// The standard output of a program. Throws unless it succeeds.
+std::string output_of(std::vector<std::string> command);
+
+void write_file(const std::filesystem::path& path, std::string_view bytes);
+
+/// The cores that this process may run on.
+int usable_cores();
+
+/// A new, empty and private directory that goes away with this object.
+class ScratchDirectory {
+ public:
+  ScratchDirectory();
+  ~ScratchDirectory();
+  ScratchDirectory(const ScratchDirectory&) = delete;
+  ScratchDirectory& operator=(const ScratchDirectory&) = delete;
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+/// Rewrites one line of stderr where that is a terminal. Empty text clears it.
+void show_progress(std::string_view text);
+
+}  // namespace ropejit::cli

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "measure/experiment.hpp"
+
+namespace ropejit {
+
+/// Everything that tuning may change.
+struct Setting {
+  Knobs knobs{};
+  int block_size = kDefaultBlockSize;
+  bool dependent_launch = true;
+
+  bool operator==(const Setting&) const = default;
+};
+
+/// The values to try, besides the default's. An empty list stands for all the usual ones.
+struct SearchSpace {
+  std::vector<int> heads_per_thread{};
+  std::vector<CacheHints> hints{};
+  std::vector<int> block_sizes{};
+};
+
+struct Candidate {
+  enum class Outcome : std::uint8_t {
+    timed,
+    wrong,        ///< Its output was not right, so it was not timed.
+    slows_reader  ///< It was ahead alone, and behind with a kernel that reads its output.
+  };
+
+  Setting setting;
+  Outcome outcome = Outcome::timed;
+  std::string fault{};
+  Timing time{};
+  Timing copy{};         ///< Timed in turns with it.
+  double speedup = 0.0;  ///< Over the default, timed in turns with it.
+};
+
+struct SearchResult {
+  std::vector<Candidate> candidates;  ///< The default comes first.
+  std::size_t winner = 0;             ///< The default, unless another is clearly faster.
+  bool complete = true;               ///< False where it was stopped.
+};
+
+/// Whether `Experiment::time_with_reader` can read this operation's outputs.
+bool has_reader(const Operation& operation);
+
+/// The sums in the backward of a norm depend on the geometry, so tuning would change their bits.
+inline bool is_tunable(const Operation& operation) { return !operation.norm_backward; }
+
+/// Checks and times settings, the most promising first, until `stop` says so. The default is held
+/// against fp64, and all others against its bits. Nothing is stored.
+SearchResult search(Experiment& experiment, SearchSpace space, const std::function<bool()>& stop);
+
+Launcher launcher_of(Experiment& experiment, const Setting& setting);
+
+}  // namespace ropejit
