@@ -22,9 +22,8 @@ add_library(ropejit_cuda_headers INTERFACE)
 target_include_directories(ropejit_cuda_headers SYSTEM
   INTERFACE ${ROPEJIT_cuda_INCLUDE} ${ROPEJIT_nvrtc_INCLUDE})
 
-# A wheel must not need libfmt or Boost where it is installed.
+# A wheel must not need libfmt where it is installed.
 if(SKBUILD)
-  set(Boost_USE_STATIC_LIBS ON)
   set(ROPEJIT_FMT fmt::fmt-header-only)
 else()
   set(ROPEJIT_FMT fmt::fmt)
