@@ -31,13 +31,13 @@ std::optional<std::uint32_t> take_number(std::string_view& bytes) {
   return number;
 }
 
+}  // namespace
+
 std::string checksum(std::string_view bytes) {
   XXH128_canonical_t canonical;
   XXH128_canonicalFromHash(&canonical, XXH3_128bits(bytes.data(), bytes.size()));
   return {reinterpret_cast<const char*>(canonical.digest), kChecksumBytes};
 }
-
-}  // namespace
 
 std::string seal(const Format& format, const std::vector<std::string_view>& fields) {
   std::string bytes(format.magic);

@@ -35,6 +35,9 @@ struct Unsealed {
   std::vector<std::string> fields;  ///< Empty unless intact.
 };
 
+/// The 16 bytes that end a file which begins with `bytes`.
+std::string checksum(std::string_view bytes);
+
 std::string seal(const Format& format, const std::vector<std::string_view>& fields);
 
 /// Safe on any bytes.

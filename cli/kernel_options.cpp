@@ -224,7 +224,7 @@ OptionGroup kernel_options() {
 OptionGroup knob_options() {
   return {"Knobs, which change speed and no result",
           {{"heads-per-thread", "N", "1 to 8"},
-           {"hints", "KIND", "cache hints: none, stream_loads, stream_stores or stream_both"}}};
+           {"hints", "KIND", "cache hints: none, keep_table, stream_loads or stream_both"}}};
 }
 
 std::vector<OptionGroup> with_kernel_options(std::vector<OptionGroup> groups) {

@@ -114,8 +114,9 @@ std::string constants(const Spec& spec) {
   number("kRotaryLanes", lanes.rotary);
   number("kLaneThreads", lanes.threads, "Threads per head.");
   number("kHeads", spec.knobs.heads_per_thread, "Heads per thread.");
-  flag("kStreamLoads", hints == CacheHints::stream_loads || hints == CacheHints::stream_both);
-  flag("kStreamStores", hints == CacheHints::stream_stores || hints == CacheHints::stream_both);
+  flag("kKeepTable", hints >= CacheHints::keep_table);
+  flag("kStreamLoads", hints >= CacheHints::stream_loads);
+  flag("kStreamStores", hints >= CacheHints::stream_both);
   number("kMaxBlockSize", kMaxBlockSize);
   return text;
 }
@@ -147,10 +148,13 @@ std::vector<std::string> foundation_pieces(const Operation& op) {
 }
 
 std::vector<std::string> kernel_pieces(const Operation& op) {
-  std::vector<std::string> pieces{"work.cuh", "tensors.cuh", "positions/sequence.cuh"};
+  std::vector<std::string> pieces{"work.cuh", "tensors.cuh", "prefetch.cuh"};
   const auto add_if = [&](bool wanted, const char* name) {
     if (wanted) pieces.emplace_back(name);
   };
+
+  add_if(op.head_map == HeadMap::sum, "sum.cuh");
+  pieces.emplace_back("positions/sequence.cuh");
   add_if(op.positions != PositionKind::ids, "positions/offsets.cuh");
   pieces.push_back(fmt::format("positions/{}.cuh", name_of(op.positions)));
   const bool round_robin = op.axis_order == AxisOrder::round_robin;

@@ -7,9 +7,6 @@
 
 namespace ropejit {
 
-/// Every kernel is compiled for blocks of up to this many threads.
-inline constexpr int kMaxBlockSize = 512;
-
 inline constexpr const char* kEntryPoint = "rope";
 /// The second kernel in the backward of a norm.
 inline constexpr const char* kWeightGradientEntryPoint = "rope_weight_gradient";

@@ -19,14 +19,14 @@
 //   [per_channel] [per_head] [strided] [repeat | sum] [grouped] [slots]
 //   [head_norm | token_norm] [backward]
 //   w8                             channels per access; the name of an operation ends here
-//   h4 [stream_loads | stream_stores | stream_both]      heads per thread, cache hints
+//   h4 [keep_table | stream_loads | stream_both]         heads per thread, cache hints
 
 namespace ropejit {
 
 inline constexpr std::array<std::string_view, 4> kPositionNames{"linear", "packed", "grid", "ids"};
 inline constexpr std::array<std::string_view, 5> kTableNames{"cos_sin", "complex", "angles",
                                                              "matrices", "frequencies"};
-inline constexpr std::array<std::string_view, 4> kHintNames{"none", "stream_loads", "stream_stores",
+inline constexpr std::array<std::string_view, 4> kHintNames{"none", "keep_table", "stream_loads",
                                                             "stream_both"};
 
 constexpr std::string_view name_of(PositionKind kind) {

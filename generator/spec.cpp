@@ -143,6 +143,14 @@ Lanes lanes_of(const Operation& operation) {
   return lanes;
 }
 
+bool can_serve(const Spec& spec, std::int64_t heads) {
+  const std::int64_t per_thread = spec.knobs.heads_per_thread;
+  if (spec.operation.norm != NormScope::across_heads || per_thread == 1) return true;
+  // The backward's sums must fit in the 48 KiB of shared memory that every architecture gives.
+  if (spec.operation.norm_backward && heads * spec.operation.head_dim > 12000) return false;
+  return heads <= kMaxBlockSize / lanes_of(spec.operation).threads * per_thread;
+}
+
 int table_run(const Operation& operation, const Lanes& lanes) {
   if (operation.table == TableKind::matrices) return 4 * lanes.run;
   const bool partners_adjacent = operation.per_channel && operation.pairing == Pairing::interleaved;

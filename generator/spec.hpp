@@ -15,7 +15,9 @@ enum class TableKind : std::uint8_t { cos_sin, complex, angles, matrices, freque
 /// How output heads follow from input heads.
 enum class HeadMap : std::uint8_t { same, repeat, sum };
 
-enum class CacheHints : std::uint8_t { none, stream_loads, stream_stores, stream_both };
+/// Each asks for what those before it do, and more: to evict the table last from the L2 cache, to
+/// evict the inputs first, to evict the outputs first.
+enum class CacheHints : std::uint8_t { none, keep_table, stream_loads, stream_both };
 
 struct TensorTypes {
   DType input = DType::bf16;
@@ -62,6 +64,8 @@ struct Knobs {
 };
 
 inline constexpr int kMaxHeadsPerThread = 8;
+/// Every kernel is compiled for blocks of up to this many threads.
+inline constexpr int kMaxBlockSize = 512;
 
 /// Everything that the source of one kernel depends on.
 struct Spec {
@@ -93,6 +97,10 @@ struct Lanes {
   int threads;  ///< Threads per head: `total`, or under a norm a power of two within a warp.
 };
 Lanes lanes_of(const Operation& operation);
+
+/// Whether a kernel can serve tensors of up to `heads` heads. Under a norm across heads, a token
+/// must fit in one block, except for the slow kernel with one head per thread.
+bool can_serve(const Spec& spec, std::int64_t heads);
 
 /// Elements of a dense table that a lane reads at once.
 int table_run(const Operation& operation, const Lanes& lanes);

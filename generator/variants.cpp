@@ -10,21 +10,45 @@ namespace {
 // Below this, a call is over before it fills the GPU, and latency is all that counts.
 constexpr std::int64_t kFewBytes = std::int64_t{4} << 20;
 
+/// What a thread of a large call loads before it computes.
+constexpr int kThreadBytes = 64;
+
+/// Coefficients that take long to find are better shared among more heads.
+bool has_costly_coefficients(const Operation& operation) {
+  const int entries = operation.table == TableKind::matrices || operation.per_channel ? 4 : 2;
+  const bool wide =
+      operation.table != TableKind::frequencies && entries * size_of(operation.table_dtype) >= 16;
+  return wide || operation.axis_order == AxisOrder::round_robin ||
+         operation.positions == PositionKind::packed;
+}
+
+int heads_per_thread(const Operation& operation, const Load& load) {
+  const int lane_bytes =
+      lanes_of(operation).parts * operation.width * size_of(operation.types[0].input);
+  const int many = std::clamp(kThreadBytes / lane_bytes, 2, kMaxHeadsPerThread);
+  if (operation.norm == NormScope::across_heads) {
+    // Twelve heads fill whole warps at three per thread, and waste a quarter of them at four.
+    const auto wanted = static_cast<std::uint8_t>(load.heads == 16 && many == 4 ? 3 : many);
+    return can_serve({operation, {wanted}}, load.heads) ? wanted : 1;
+  }
+  if (operation.norm_backward) return many;
+  if (load.bytes <= kFewBytes || load.heads == 1) return 1;
+  const bool registers_to_spare =
+      operation.norm == NormScope::none && operation.head_map == HeadMap::same;
+  return registers_to_spare && has_costly_coefficients(operation) ? std::max(many, 4) : many;
+}
+
 }  // namespace
 
 Knobs default_knobs(const Operation& operation, const Load& load) {
-  const int lane_bytes =
-      lanes_of(operation).parts * operation.width * size_of(operation.types[0].input);
-  const auto many = static_cast<std::uint8_t>(std::clamp(64 / lane_bytes, 1, kMaxHeadsPerThread));
-  const bool one_variant = operation.norm == NormScope::across_heads || operation.norm_backward;
-  if (!one_variant && (load.bytes <= kFewBytes || load.heads == 1)) return {1, CacheHints::none};
-  return {many, CacheHints::stream_loads};
+  // Streaming hints would slow the kernel that reads the output next.
+  return {static_cast<std::uint8_t>(heads_per_thread(operation, load)), CacheHints::keep_table};
 }
 
 std::vector<Spec> default_variants(const Operation& operation) {
   std::vector<Spec> variants;
   for (const std::int64_t bytes : {std::int64_t{1} << 40, std::int64_t{1}}) {
-    for (const std::int64_t heads : {64, 1}) {
+    for (const std::int64_t heads : {8, 16, 512, 1}) {
       const Spec spec{operation, default_knobs(operation, {bytes, heads})};
       if (std::find(variants.begin(), variants.end(), spec) == variants.end())
         variants.push_back(spec);

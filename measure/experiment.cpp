@@ -94,10 +94,17 @@ void Experiment::launch(const Launcher& launcher, int step) const {
 int Experiment::steps() const { return static_cast<int>(round_up(kFewestSteps, staging_.sets())); }
 
 Comparison Experiment::time(const std::vector<Launcher>& launchers, int replays) {
-  // The copy cycles through as much memory as the launches do. Each set reads one half of its own
-  // buffer and writes the other; what it reads is a set's random input, repeated.
-  const std::int64_t half = bytes_ / 2;
-  const std::int64_t pitch = round_up(half, 512);
+  return compare(
+      launchers, [](int) {}, replays);
+}
+
+Comparison Experiment::compare(const std::vector<Launcher>& launchers, const Step& after_launch,
+                               int replays) {
+  // The driver copies a fifth slower unless the size is a multiple of 4 KiB, which would flatter
+  // us.
+  const std::int64_t half = bytes_ < (1 << 21) ? bytes_ / 2 : bytes_ / 2 / 4096 * 4096;
+  // The copy cycles through as many sets as the launches do, and reads their random input.
+  const std::int64_t pitch = round_up(half, 4096);
   const auto input = static_cast<std::int64_t>(sample_.buffers[0].bytes.size());
   std::vector<DeviceMemory> buffers;
   for (int set = 0; set < staging_.sets(); ++set) {
@@ -106,18 +113,25 @@ Comparison Experiment::time(const std::vector<Launcher>& launchers, int replays)
       stream_.copy(source + done, staging_.address(0), std::min(input, half - done));
   }
 
+  // The copy follows each launcher, or a table that one kept in the L2 cache would help the next.
   std::vector<Step> contenders;
-  contenders.reserve(launchers.size() + 1);
-  for (const Launcher& launcher : launchers)
-    contenders.emplace_back([&](int step) { launch(launcher, step); });
-  contenders.emplace_back([&](int step) {
-    char* source = buffers[step % buffers.size()].get();
-    stream_.copy(source + pitch, source, half);
-  });
-  std::vector<Timing> timings = time_on_gpu(stream_, contenders, steps(), replays);
-  const Timing copy = timings.back();
-  timings.pop_back();
-  return {timings, copy};
+  for (const Launcher& launcher : launchers) {
+    contenders.emplace_back([&](int step) {
+      launch(launcher, step);
+      after_launch(step);
+    });
+    contenders.emplace_back([&](int step) {
+      char* source = buffers[step % buffers.size()].get();
+      stream_.copy(source + pitch, source, half);
+    });
+  }
+  const std::vector<Timing> timings = time_on_gpu(stream_, contenders, steps(), replays);
+  Comparison comparison;
+  for (std::size_t i = 0; i < timings.size(); i += 2) {
+    comparison.launchers.push_back(timings[i]);
+    comparison.copy = timings[i + 1];
+  }
+  return comparison;
 }
 
 std::vector<Timing> Experiment::time_with_reader(const std::vector<Launcher>& launchers,
@@ -130,15 +144,10 @@ std::vector<Timing> Experiment::time_with_reader(const std::vector<Launcher>& la
   const Launcher reader{&side_.kernels.get({plan.operation, {2, CacheHints::none}}, gpu_),
                         kDefaultBlockSize, false};
 
-  std::vector<Step> contenders;
-  contenders.reserve(launchers.size());
-  for (const Launcher& launcher : launchers) {
-    contenders.emplace_back([&](int step) {
-      launch(launcher, step);
-      reader.run(side_.driver, gpu_, readers[step % readers.size()], plan, stream_.get());
-    });
-  }
-  return time_on_gpu(stream_, contenders, steps(), replays);
+  const Step read = [&](int step) {
+    reader.run(side_.driver, gpu_, readers[step % readers.size()], plan, stream_.get());
+  };
+  return compare(launchers, read, replays).launchers;
 }
 
 Benchmark benchmark(Engine& engine, const Workload& workload, int device) {

@@ -40,6 +40,7 @@ class Experiment {
   std::vector<Timing> time_with_reader(const std::vector<Launcher>& launchers, int replays = 15);
 
  private:
+  Comparison compare(const std::vector<Launcher>& launchers, const Step& after_launch, int replays);
   void launch(const Launcher& launcher, int step) const;
   [[nodiscard]] int steps() const;
 

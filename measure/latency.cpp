@@ -52,7 +52,8 @@ Latency measure_latency(const Options& options, const Workload& workload, int de
   const Problem problem = staging.invocation().problem();
   const Plan plan = make_plan(problem);
   const Launcher launcher = side.tuner.launcher(problem, plan, gpu, stream.get());
-  Launches launches(problem, plan, launcher.kernel->spec.knobs, launcher.block_size);
+  Launches launches(problem, plan, launcher.kernel->spec.knobs, launcher.block_size,
+                    gpu.multiprocessors);
   launches.next();
   Launch& launch = launches.current();
   std::array<void*, 2> arguments{&launch.params, &launch.norm};

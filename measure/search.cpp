@@ -17,7 +17,7 @@ constexpr std::size_t kFinalists = 4;
 SearchSpace filled_in(SearchSpace space, const Operation& operation, const Setting& standard) {
   if (space.heads_per_thread.empty()) space.heads_per_thread = {1, 2, 4, kMaxHeadsPerThread};
   if (space.hints.empty()) {
-    space.hints = {CacheHints::none, CacheHints::stream_loads, CacheHints::stream_stores,
+    space.hints = {CacheHints::none, CacheHints::keep_table, CacheHints::stream_loads,
                    CacheHints::stream_both};
   }
   if (space.block_sizes.empty()) space.block_sizes = {kBlockSizes.begin(), kBlockSizes.end()};

@@ -175,7 +175,7 @@ RopeDescription describe_layer(const Tower& tower, const Json& row, const RopeOp
 void add_tower(ModelDescription& model, const Tower& tower, const RopeOptions& options) {
   for (const Json& row : layer_rows(tower)) {
     std::string name = row.value("@tower", "");
-    if (row.contains("@name")) name += "." + row.at("@name").get<std::string>();
+    if (row.contains("@name")) name.append(".").append(row.at("@name").get<std::string>());
     if (row.contains("@unsupported") && !model.ropes.empty()) {
       model.unsupported.push_back({name, row.at("@unsupported").get<std::string>()});
     } else {

@@ -20,7 +20,8 @@ std::int64_t resident_blocks(const Driver& driver, const Gpu& gpu, CUkernel kern
 
 int Launcher::run(const Driver& driver, const Gpu& gpu, const Problem& problem, const Plan& plan,
                   CUstream stream, std::int64_t max_threads) const {
-  Launches launches(problem, plan, kernel->spec.knobs, block_size, max_threads);
+  Launches launches(problem, plan, kernel->spec.knobs, block_size, gpu.multiprocessors,
+                    max_threads);
   Launch& launch = launches.current();
   if (plan.operation.norm_backward)
     launches.share_out(resident_blocks(driver, gpu, kernel->main, launch));

@@ -5,7 +5,7 @@
 
 namespace ropejit {
 
-inline constexpr int kDefaultBlockSize = 256;
+inline constexpr int kDefaultBlockSize = 128;
 
 /// A loaded kernel with the settings that it is launched with.
 struct Launcher {

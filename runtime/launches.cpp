@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/arithmetic.hpp"
-#include "generator/generate.hpp"
+#include "base/fail.hpp"
 #include "runtime/host/locate.hpp"
 #include "runtime/param_filling.hpp"
 #include "runtime/workspace.hpp"
@@ -16,11 +16,26 @@ static_assert(kernel::kTensorPlaces == kMaxTensors && kernel::kAxisPlaces == kMa
 constexpr std::int64_t kWarp = 32;
 constexpr kernel::u32 kNever = ~0U;
 constexpr std::uint32_t kBackwardBlockSize = 256;
-/// What every architecture gives a block without being asked for more.
-constexpr std::int64_t kSharedFloats = (48 << 10) / sizeof(float);
 /// Where tokens are adjacent in memory and heads are not, threads take 2^3 tokens before the next
 /// heads.
 constexpr kernel::u32 kTileShift = 3;
+
+/// About what memory delivers to a multiprocessor within its latency. Four times as much is lost
+/// from the L2 cache again before it is used.
+constexpr std::int64_t kBytesAhead = 16 << 10;
+
+kernel::u32 tokens_ahead(const Problem& problem, const Plan& plan, int multiprocessors) {
+  std::int64_t bytes = 0;
+  for (const Task& task : problem.tasks) {
+    bytes +=
+        task.input.heads * size_of(task.input.dtype) + task.saved.heads * size_of(task.saved.dtype);
+  }
+  bytes *= plan.operation.head_dim * (plan.regime.order == MemoryOrder::sbhd ? problem.batch : 1);
+  const std::int64_t window = kBytesAhead * multiprocessors;
+  // Where even the next token lies beyond the window, nothing is prefetched.
+  if (bytes == 0 || bytes > window) return to_u32(kMaxTokens);
+  return to_u32(window) / to_u32(bytes);
+}
 
 std::int64_t most_heads(const Problem& problem) {
   std::int64_t heads = 0;
@@ -31,7 +46,7 @@ std::int64_t most_heads(const Problem& problem) {
 }  // namespace
 
 Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, int block_size,
-                   std::int64_t max_threads)
+                   int multiprocessors, std::int64_t max_threads)
     : problem_(problem), plan_(plan), samples_per_launch_(problem.batch) {
   const Operation& operation = plan.operation;
   kernel::Params& params = launch_.params;
@@ -40,7 +55,7 @@ Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, int bl
   fill_positions(problem, params.positions);
   for (std::size_t i = 0; i < problem.tasks.size(); ++i)
     fill_tensor(problem.tasks[i], params.tensors[i]);
-  if (params.positions.sizes_per_sample != 0) samples_per_launch_ = kernel::kInlineSamples;
+  if (params.positions.grid_per_sample != 0) samples_per_launch_ = kernel::kInlineSamples;
 
   // In place, channels outside the window are where they belong already.
   const Lanes lanes = lanes_of(operation);
@@ -56,12 +71,13 @@ Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, int bl
                      operation.norm != NormScope::across_heads &&
                      (threads_per_token << kTileShift) <= max_threads / 2;
   geometry.tile_shift = tiled ? kTileShift : 0;
+  geometry.ahead = tokens_ahead(problem, plan, multiprocessors);
   geometry.batch_is_inner = plan.regime.order == MemoryOrder::sbhd ? 1 : 0;
   tokens_per_launch_ = problem.batch * problem.tokens;
   if (tokens_per_launch_ * threads_per_token > max_threads) {
     tokens_per_launch_ = std::max<std::int64_t>(max_threads / threads_per_token, 1);
   }
-  if (operation.norm_backward) prepare_backward();
+  if (operation.norm_backward) prepare_backward(knobs);
 }
 
 void Launches::deal_groups(Knobs knobs) {
@@ -73,6 +89,10 @@ void Launches::deal_groups(Knobs knobs) {
   const bool across = operation.norm == NormScope::across_heads;
   if (across) {
     const std::int64_t heads = std::max<std::int64_t>(most_heads(problem_), 1);
+    if (!can_serve({operation, knobs}, heads)) {
+      fail(ErrorCode::unsupported, "{} heads under one norm do not fit a block at {} per thread",
+           heads, per_thread);
+    }
     launch_.block_size = to_u32(std::min<std::int64_t>(
         round_up(ceil_div(heads, per_thread) * lanes, kWarp), kMaxBlockSize));
     launch_.shared_bytes = to_u32(heads) * sizeof(float);
@@ -103,7 +123,7 @@ void Launches::deal_groups(Knobs knobs) {
   launch_.norm.weight_offset = static_cast<float>(problem_.norm.weight_offset);
 }
 
-void Launches::prepare_backward() {
+void Launches::prepare_backward(Knobs knobs) {
   kernel::BackwardParams& backward = launch_.backward = {};
   const bool across = plan_.operation.norm == NormScope::across_heads;
   const std::int64_t copies = across ? 1 : launch_.block_size / launch_.params.geometry.lanes.value;
@@ -122,10 +142,9 @@ void Launches::prepare_backward() {
     partials += workspace_rows(problem_, task) * tensor.pitch;
     sum_floats = std::max(sum_floats, copies * tensor.length);
   }
-  const std::int64_t head_floats = across ? round_up(2 * most_heads(problem_), 4) : 0;
-  const bool fits = head_floats + sum_floats <= kSharedFloats;
-  backward.sums_offset = fits ? to_u32(head_floats) : kNever;
-  launch_.shared_bytes = to_u32(head_floats + (fits ? sum_floats : 0)) * sizeof(float);
+  const bool sums_are_shared = !across || knobs.heads_per_thread > 1;
+  launch_.shared_bytes =
+      to_u32(kernel::kWarpSumFloats + (sums_are_shared ? sum_floats : 0)) * sizeof(float);
 }
 
 void Launches::share_out(std::int64_t resident_blocks) {
@@ -135,15 +154,17 @@ void Launches::share_out(std::int64_t resident_blocks) {
   const auto jobs = [&](std::size_t i) {
     return blocks_for(tokens, launch_.params.tensors[i].groups);
   };
-  std::int64_t all_jobs = 0;
-  for (std::size_t i = 0; i < problem_.tasks.size(); ++i) all_jobs += jobs(i);
+  // A tensor that was only copied is done in about a third of the time.
+  const auto cost = [&](std::size_t i) { return jobs(i) * (problem_.tasks[i].rotate ? 3 : 1); };
+  std::int64_t all_costs = 0;
+  for (std::size_t i = 0; i < problem_.tasks.size(); ++i) all_costs += cost(i);
 
   kernel::BackwardParams& backward = launch_.backward;
   std::fill_n(backward.first_block, kMaxTensors, kNever);
   launch_.blocks = 0;
   for (std::size_t i = 0; i < problem_.tasks.size(); ++i) {
     const Task& task = problem_.tasks[i];
-    const std::int64_t share = resident_blocks * jobs(i) / std::max<std::int64_t>(all_jobs, 1);
+    const std::int64_t share = resident_blocks * cost(i) / std::max<std::int64_t>(all_costs, 1);
     std::int64_t blocks = std::min(std::max<std::int64_t>(share, 1), jobs(i));
     if (task.has_weight_gradient) blocks = std::min(blocks, workspace_rows(problem_, task));
     backward.first_block[i] = launch_.blocks;
@@ -166,9 +187,8 @@ void Launches::start_samples() {
   params.geometry.inner =
       make_divisor(params.geometry.batch_is_inner != 0 ? samples : problem_.tokens);
   if (problem_.placement.kind == PositionKind::grid && grid_is_visible(problem_.placement)) {
-    for (std::int64_t i = 0; i < (params.positions.sizes_per_sample != 0 ? samples : 1); ++i) {
-      const auto sizes = grid_sizes(problem_, next_sample_ + i);
-      std::transform(sizes.begin(), sizes.end(), params.positions.sizes[i], to_u32);
+    for (std::int64_t i = 0; i < (params.positions.grid_per_sample != 0 ? samples : 1); ++i) {
+      fill_grid(problem_, next_sample_ + i, params.grids[i]);
     }
   }
   next_sample_ += samples;

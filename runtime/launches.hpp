@@ -29,7 +29,7 @@ class Launches {
   static constexpr std::int64_t kMaxThreads = std::int64_t{1} << 30;
 
   Launches(const Problem& problem, const Plan& plan, Knobs knobs, int block_size,
-           std::int64_t max_threads = kMaxThreads);
+           int multiprocessors, std::int64_t max_threads = kMaxThreads);
 
   /// The backward of a norm needs this before `next`: how many blocks fit on the GPU at once.
   void share_out(std::int64_t resident_blocks);
@@ -45,7 +45,7 @@ class Launches {
 
  private:
   void deal_groups(Knobs knobs);
-  void prepare_backward();
+  void prepare_backward(Knobs knobs);
   void start_samples();
   [[nodiscard]] std::int64_t blocks_for(std::int64_t tokens, std::int64_t groups) const;
 

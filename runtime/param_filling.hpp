@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/dtype.hpp"
+#include "runtime/host/locate.hpp"
 #include "runtime/params.hpp"
 #include "runtime/plan.hpp"
 
@@ -60,10 +61,20 @@ inline void fill_positions(const Problem& problem, kernel::PositionParams& p) {
   p.begin = to_u32(placement.range.begin);
   p.end = to_u32(placement.range.end);
   p.sequences = to_u32(placement.indices.items - 1);
-  p.sizes_per_sample = placement.indices_on_host && placement.indices.samples > 1 ? 1 : 0;
+  p.grid_per_sample = 0;
+  for (std::int64_t i = 1; placement.indices_on_host && i < placement.indices.samples; ++i) {
+    if (grid_sizes(problem, i) != grid_sizes(problem, 0)) p.grid_per_sample = 1;
+  }
   std::copy(placement.origin.begin(), placement.origin.end(), p.origin);
   p.offsets = index_params(placement.offsets);
   p.indices = index_params(placement.indices_on_host ? IndexView{} : placement.indices);
+}
+
+inline void fill_grid(const Problem& problem, std::int64_t sample, kernel::Divisor* grid) {
+  const auto sizes = grid_sizes(problem, sample);
+  const auto* const end = sizes.begin() + problem.operation.axes;
+  grid[0].value = std::find(sizes.begin(), end, 0) == end ? to_u32(sizes[0]) : 0;
+  std::transform(sizes.begin() + 1, end, grid + 1, make_divisor);
 }
 
 inline void fill_tensor(const Task& task, kernel::TensorParams& t) {

@@ -121,8 +121,10 @@ Plan make_plan(const Problem& problem) {
   int width = widest_access(operation);
   std::int64_t heads = 1;
   for (const Task& task : problem.tasks) {
-    width = std::min({width, width_allowed(task.input), width_allowed(task.output),
-                      width_allowed(task.saved), weight_width_allowed(task)});
+    width = std::min(width, width_allowed(task.input));
+    if (!task.in_place) width = std::min(width, width_allowed(task.output));
+    if (operation.norm != NormScope::none)
+      width = std::min({width, width_allowed(task.saved), weight_width_allowed(task)});
     operation.grouped |=
         (task.input.group_size | task.output.group_size | task.saved.group_size) != 0;
     plan.regime.in_place &= task.in_place;
@@ -130,7 +132,8 @@ Plan make_plan(const Problem& problem) {
   }
   operation.width = static_cast<std::uint8_t>(width);
   choose_table(problem.table, operation);
-  plan.regime.heads_log2 = floor_log2(std::min<std::int64_t>(heads, 8));
+  plan.regime.heads_log2 = floor_log2(
+      operation.norm == NormScope::across_heads ? 2 * heads - 1 : std::min<std::int64_t>(heads, 8));
   plan.regime.size_log2 = floor_log2(moved_bytes(problem));
   return plan;
 }
@@ -139,9 +142,8 @@ std::int64_t moved_bytes(const Problem& problem) {
   std::int64_t per_channel = 0;
   for (const Task& task : problem.tasks) {
     if (working_heads(task) == 0) continue;
-    for (const View* view : {&task.input, &task.output, &task.saved}) {
-      per_channel += view->heads * size_of(view->dtype);
-    }
+    const auto bytes = [](const View& view) { return view.heads * size_of(view.dtype); };
+    per_channel += bytes(task.input) + bytes(task.output) + bytes(task.saved);
   }
   return per_channel * problem.operation.head_dim * problem.batch * problem.tokens;
 }

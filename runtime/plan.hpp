@@ -17,8 +17,10 @@ enum class MemoryOrder : std::uint8_t { bshd, sbhd, bhsd };
 struct Regime {
   MemoryOrder order = MemoryOrder::bshd;
   bool in_place = false;
-  std::uint8_t heads_log2 = 0;  ///< Of the most heads that a tensor has, up to 3.
-  std::uint8_t size_log2 = 0;   ///< Of the bytes read plus written.
+  /// Of the most heads that a tensor has: rounded down and at most 3, but under a norm across
+  /// heads, where it limits the kernels that can serve, rounded up.
+  std::uint8_t heads_log2 = 0;
+  std::uint8_t size_log2 = 0;  ///< Of the bytes read plus written.
 
   [[nodiscard]] Load load() const { return {std::int64_t{1} << size_log2, 1 << heads_log2}; }
   /// All but the size, such as "bshd-in_place-8_heads".

@@ -90,7 +90,8 @@ std::optional<Launcher> Tuner::from_record(const Plan& plan, const Gpu& gpu) {
   if (block_size < 32 || block_size > kMaxBlockSize || block_size % 32 != 0) return std::nullopt;
   try {
     const Spec spec = parse_spec(record->kernel);
-    if (spec.operation != plan.operation) return std::nullopt;
+    if (spec.operation != plan.operation || !can_serve(spec, plan.regime.load().heads))
+      return std::nullopt;
     return Launcher{&kernels_.get(spec, gpu), block_size, record->dependent_launch};
   } catch (const Error& error) {
     // Its kernel may be missing where nothing can be compiled, while the default one is there.

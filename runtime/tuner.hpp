@@ -9,7 +9,7 @@
 
 namespace ropejit {
 
-inline constexpr std::array kBlockSizes{kDefaultBlockSize, 64, 128, 512};
+inline constexpr std::array kBlockSizes{kDefaultBlockSize, 64, 256, 512};
 
 /// Knows the best launcher for each plan on each GPU: from memory, else from a tuning record, else
 /// by timing block sizes once.

@@ -11,10 +11,12 @@ struct BackwardTensorParams {
 struct BackwardParams {
   u32 first_block[kTensorPlaces];
   u32 first_summing_block[kTensorPlaces];
-  u32 continues;    // `partials` already holds the sums of an earlier launch.
-  u32 sums_offset;  // Floats of shared memory before a block's sums; ~0 keeps them in `partials`.
+  u32 continues;  // `partials` already holds the sums of an earlier launch.
   BackwardTensorParams tensors[kTensorPlaces];
 };
+
+// Floats of shared memory before a block's sums of the weight's gradient.
+constexpr u32 kWarpSumFloats = 64;
 
 // The shape of a block of rope_weight_gradient.
 constexpr u32 kSummingColumns = 16;

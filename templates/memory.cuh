@@ -12,13 +12,43 @@ struct Packed {
   DEVICE auto operator[](int i) const { return T::get(word, i); }
 };
 
-template <class Word, bool kStreaming>
-DEVICE Word load_word(const char* address) {
-  if constexpr (kStreaming) {
-    return __ldcs(reinterpret_cast<const Word*>(address));
+// What a load asks of the L2 cache: nothing, to evict the line first, or to evict it last.
+enum class Evict { normally, first, last };
+
+#if __CUDA_ARCH__ >= 800
+template <class Word>
+DEVICE Word load_and_keep(const char* address) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  Word word;
+  if constexpr (sizeof(Word) == 16) {
+    asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+                 : "l"(address), "l"(policy));
+  } else if constexpr (sizeof(Word) == 8) {
+    asm volatile("ld.global.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
+                 : "=r"(word.x), "=r"(word.y)
+                 : "l"(address), "l"(policy));
+  } else if constexpr (sizeof(Word) == 4) {
+    asm volatile("ld.global.L2::cache_hint.b32 %0, [%1], %2;"
+                 : "=r"(word)
+                 : "l"(address), "l"(policy));
   } else {
-    return *reinterpret_cast<const Word*>(address);
+    asm volatile("ld.global.L2::cache_hint.b16 %0, [%1], %2;"
+                 : "=h"(word)
+                 : "l"(address), "l"(policy));
   }
+  return word;
+}
+#endif
+
+template <class Word, Evict kEvict = Evict::normally>
+DEVICE Word load_word(const char* address) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kEvict == Evict::last) return load_and_keep<Word>(address);
+#endif
+  if constexpr (kEvict == Evict::first) return __ldcs(reinterpret_cast<const Word*>(address));
+  return *reinterpret_cast<const Word*>(address);
 }
 
 template <bool kStreaming, class Word>
@@ -30,26 +60,26 @@ DEVICE void store_word(char* address, Word value) {
   }
 }
 
-template <class T, int N, bool kStreaming = false>
+template <class T, int N, Evict kEvict = Evict::normally>
 DEVICE Packed<T, N> load(const char* address) {
   constexpr int kBytes = Packed<T, N>::kBytes;
   Packed<T, N> data;
   if constexpr (kBytes >= 16) {
 #pragma unroll
     for (int i = 0; i < kBytes / 4; i += 4, address += 16) {
-      const auto quad = load_word<uint4, kStreaming>(address);
+      const auto quad = load_word<uint4, kEvict>(address);
       data.word[i] = quad.x;
       data.word[i + 1] = quad.y;
       data.word[i + 2] = quad.z;
       data.word[i + 3] = quad.w;
     }
   } else if constexpr (kBytes == 8) {
-    const auto both = load_word<uint2, kStreaming>(address);
+    const auto both = load_word<uint2, kEvict>(address);
     data = {{both.x, both.y}};
   } else if constexpr (kBytes == 4) {
-    data.word[0] = load_word<u32, kStreaming>(address);
+    data.word[0] = load_word<u32, kEvict>(address);
   } else {
-    data.word[0] = load_word<unsigned short, kStreaming>(address);
+    data.word[0] = load_word<unsigned short, kEvict>(address);
   }
   return data;
 }
@@ -85,11 +115,12 @@ DEVICE Packed<T, N> encode(const float* values) {
 
 DEVICE i64 load_index(const IndexParams& index, u32 axis, u32 sample, u32 item) {
   const char* address = index.data + axis * index.axis + sample * index.sample + item * index.item;
-  return index.wide ? load_word<i64, false>(address) : load_word<int, false>(address);
+  return index.wide ? load_word<i64>(address) : load_word<int>(address);
 }
 
 // From sm_90 on a kernel may start while the one before it drains. Nothing may touch global memory
-// before this call.
+// before this call. The next kernel is let in only after it, so that no kernel can start while the
+// one two before it still runs.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -9,10 +9,11 @@ DEVICE float* shared_memory() {
 }
 #endif
 
-// A thread has one tile, which stays in registers between the two passes of a norm. Only where a
-// head has more lanes than a warp, or a token more heads than a block, does it have several, which
-// it then reads twice.
+// A thread has one tile, which stays in registers between the two passes of a norm. It has several,
+// and reads them twice, where a head has more lanes than a warp, or a token more heads than a
+// block. Only the kernel with one head per thread takes on the second case.
 constexpr int kLaneSteps = (kLanes + kLaneThreads - 1) / kLaneThreads;
+constexpr bool kManyRounds = kAcrossHeads && kHeads == 1;
 
 DEVICE Work tile_of(const TensorParams& tensor, Work work, u32 round, int step) {
   work.head += round * kHeads * tensor.groups;
@@ -27,27 +28,6 @@ DEVICE float sum_over(float value) {
     value += __shfl_xor_sync(0xffffffffU, value, distance);
   }
   return value;
-}
-
-// Completes each head's sum from its lanes' parts; across heads, leaves it in `by_head` too.
-DEVICE void sum_lanes(const TensorParams& tensor, const Work& work, float* sums, float* by_head) {
-#pragma unroll
-  for (int j = 0; j < kHeads; ++j) {
-    sums[j] = sum_over<kLaneThreads>(sums[j]);
-    if (kAcrossHeads && work.lane == 0 && has_head(tensor, work, j)) {
-      by_head[head_of(tensor, work, j)] = sums[j];
-    }
-  }
-}
-
-// After a barrier: replaces every sum by the total of all heads.
-DEVICE void sum_heads(const TensorParams& tensor, const float* by_head, float* sums) {
-  float total = 0.0F;
-#pragma unroll 1
-  for (u32 head = threadIdx.x % 32; head < tensor.heads; head += 32) total += by_head[head];
-  total = sum_over<32>(total);
-#pragma unroll
-  for (int j = 0; j < kHeads; ++j) sums[j] = total;
 }
 
 DEVICE Values multiply(Values a, const Values& b) {
@@ -76,12 +56,15 @@ template <class T>
 DEVICE Tile<T> load_weights(const TensorParams& tensor, const NormTensorParams& norm,
                             const Work& work, const Lane& lane) {
   Tile<T> weights{};
+  const u32 step = tensor.groups * (kHeadDim * T::kBytes);
+  const u32 first = ((kAcrossHeads ? work.head * kHeadDim : 0) + lane.channel) * T::kBytes;
+  if (!norm.weight) return weights;
 #pragma unroll
   for (int j = 0; j < (kAcrossHeads ? kHeads : 1); ++j) {
-    if (!norm.weight || !has_head(tensor, work, j)) continue;
-    const u32 first = (kAcrossHeads ? head_of(tensor, work, j) * kHeadDim : 0) + lane.channel;
-    load_slice<T, false>(norm.weight + first * T::kBytes, lane.gap * T::kBytes, lane,
-                         weights.head[j]);
+    // A thread reads the first head's weights for a head that it lacks.
+    const u32 offset = has_head(tensor, work, j) ? first + j * step : lane.channel * T::kBytes;
+    load_slice<T, Evict::normally>(norm.weight + offset, lane.gap * T::kBytes, lane,
+                                   weights.head[j]);
   }
   return weights;
 }

@@ -57,10 +57,9 @@ struct PositionParams {
   u32 token_offset, context_size, context_rank;
   u32 begin, end;
   u32 sequences;
-  u32 sizes_per_sample;  // 0 where all samples use sizes[0].
+  u32 grid_per_sample;  // 0 where all samples use Params::grids[0].
   i64 origin[kAxisPlaces];
   IndexParams offsets, indices;
-  u32 sizes[kInlineSamples][kAxisPlaces];
 };
 
 // Threads count through lanes, then 2^tile_shift tokens, then groups, then the other tokens.
@@ -68,6 +67,7 @@ struct Geometry {
   Divisor lanes, groups;
   Divisor inner;  // The size of the faster of batch and tokens.
   u32 batch_is_inner, tile_shift;
+  u32 ahead;                              // Tokens by which threads prefetch.
   u32 first_sample, first_token, tokens;  // The tokens of all samples, counted through.
   u32 first_group[kTensorPlaces];
 };
@@ -78,4 +78,6 @@ struct Params {
   PositionParams positions;
   IndexParams rows;
   TensorParams tensors[kTensorPlaces];
+  Divisor grids[kInlineSamples]
+               [kAxisPlaces];  // Unless `indices` has them. An empty grid has a first size of 0.
 };

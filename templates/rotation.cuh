@@ -19,6 +19,8 @@ DEVICE void fill_matrices(const Params& p, const Work& work, const Lane& lane, u
 DEVICE Rotation find_rotation(const Params& p, const TensorParams& tensor, const Work& work,
                               const Lane& lane) {
   Rotation rotation{};
+#pragma unroll
+  for (Matrix& matrix : rotation.matrix) matrix = {1.0F, 0.0F, 0.0F, 1.0F};
   if (!tensor.rotate || !lane.rotary || !has_head(tensor, work, 0)) return rotation;
   const Position at = locate(p, work);
   rotation.active = at.valid && has_rows(p.table, at);
@@ -28,7 +30,8 @@ DEVICE Rotation find_rotation(const Params& p, const TensorParams& tensor, const
   return rotation;
 }
 
-// The fmaf is spelled out, and contraction is off, so that no knob changes a bit.
+// The fmaf is spelled out, and contraction is off, so that no knob changes a bit. An inactive
+// rotation is the identity, which would still spread an infinity to its partner.
 DEVICE Values rotate(const Params& p, const Work& work, const Lane& lane, u32 head,
                      Rotation& rotation, Values x) {
   if (kTablePerHead && rotation.active) fill_matrices(p, work, lane, head, rotation);
@@ -40,9 +43,8 @@ DEVICE Values rotate(const Params& p, const Work& work, const Lane& lane, u32 he
     float& x0 = x.at[kInterleaved ? 2 * i : i];
     float& x1 = x.at[kInterleaved ? 2 * i + 1 : i + kPairs];
     const float y0 = fmaf(m.a, x0, (kConjugate ? m.c : b) * x1);
-    const float y1 = fmaf(d, x1, (kConjugate ? b : m.c) * x0);
-    x0 = rotation.active ? y0 : x0;
-    x1 = rotation.active ? y1 : x1;
+    x1 = fmaf(d, x1, (kConjugate ? b : m.c) * x0);
+    x0 = y0;
   }
   return x;
 }

@@ -67,11 +67,11 @@ struct Cursor {
   }
 };
 
-template <class T, bool kStreaming>
+template <class T, Evict kEvict>
 DEVICE void load_slice(const char* address, i64 gap, const Lane& lane, Slice<T>& slice) {
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
-    if (lane.has[part]) slice.part[part] = load<T, kWidth, kStreaming>(address + part * gap);
+    if (lane.has[part]) slice.part[part] = load<T, kWidth, kEvict>(address + part * gap);
   }
 }
 
@@ -85,7 +85,8 @@ DEVICE Tile<T> load_tile(const TensorParams& tensor, const ViewParams& view, con
 #pragma unroll
   for (int j = 0; j < kHeads; ++j) {
     if (!has_head(tensor, work, j)) continue;
-    load_slice<T, kStreamLoads>(from.at(j, member), from.gap, lane, tile.head[j]);
+    load_slice<T, kStreamLoads ? Evict::first : Evict::normally>(from.at(j, member), from.gap, lane,
+                                                                 tile.head[j]);
   }
   return tile;
 }

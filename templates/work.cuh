@@ -36,6 +36,17 @@ DEVICE u32 find_tensor(const u32* first, u32 index) {
   return tensor;
 }
 
+// Always true, since tile_shift is small, but the compiler cannot know. Branching on it brings each
+// 64-byte line of the parameters into the constant cache while the previous kernel still runs.
+DEVICE bool fetch_parameters(const Params& p, u32 tensor) {
+  const u32* words = reinterpret_cast<const u32*>(&p);
+  const u32* own = reinterpret_cast<const u32*>(&p.tensors[tensor]);
+  u32 all = p.geometry.tile_shift & own[0] & own[12] & own[24];
+#pragma unroll
+  for (u32 i = 16; i < (sizeof p - sizeof p.tensors - sizeof p.grids) / 4; i += 16) all &= words[i];
+  return all != ~0U;
+}
+
 // Calls the kernel's `process` with the tensor's entry of TensorTypes. The last entry serves all
 // further tensors.
 template <class First, class... Rest, class... Arguments>

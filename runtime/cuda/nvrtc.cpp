@@ -140,6 +140,8 @@ Compiled Nvrtc::compile(const std::string& source, int arch, bool report) const 
   options.push_back(target.c_str());
   // With its own cache NVRTC initialises the driver, after which a forked child cannot use it.
   if (major_ > 12 || minor_ >= 9) options.push_back("--no-cache");
+  // Leaves out built-in declarations that no kernel uses, which shortens the compile.
+  if (major_ > 12 || minor_ >= 4) options.push_back("--minimal");
   if (report) options.push_back("--ptxas-options=-v");
 
   const Functions& f = *functions_;

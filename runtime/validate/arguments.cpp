@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
+#include <cstdlib>
 
 #include "base/fail.hpp"
 #include "runtime/validate/overlap.hpp"
@@ -13,16 +15,56 @@ namespace {
 // Far beyond any memory, and low enough that sums of a few such numbers cannot overflow.
 constexpr std::int64_t kMaxSpan = std::int64_t{1} << 56;
 
-std::int64_t bounded_product(std::int64_t a, std::int64_t b, const Name& name) {
-  std::int64_t product = 0;
-  if (__builtin_mul_overflow(a, b, &product) || product > kMaxSpan || product < -kMaxSpan) {
-    refuse("{} has sizes or strides that overflow an address", name);
-  }
-  return product;
-}
-
 std::string device_text(int device) {
   return device == kHost ? "the host" : fmt::format("device {}", device);
+}
+
+/// Reads shape and strides into `array`. False where they overflow.
+bool measure(const Tensor& tensor, Array& array) {
+  const std::int64_t bytes = size_of(tensor.dtype);
+  const bool dense = tensor.strides.empty();
+  std::int64_t elements = 1;
+  std::int64_t span = bytes;
+  std::int64_t below = 0;
+  bool nested = true;
+  for (int d = array.rank - 1; d >= 0; --d) {
+    const std::int64_t size = array.size[d] = tensor.shape[d];
+    std::int64_t stride = 0;
+    if (size > 1) {
+      std::int64_t reach = 0;
+      if (__builtin_mul_overflow(dense ? elements : tensor.strides[d], bytes, &stride) ||
+          __builtin_mul_overflow(stride, size - 1, &reach) || reach > kMaxSpan ||
+          reach < -kMaxSpan) {
+        return false;
+      }
+      nested &= stride >= span;
+      span += std::abs(reach);
+      below += std::min<std::int64_t>(reach, 0);
+    } else if (size < 0) {
+      refuse("{} has the negative size {} in dimension {}", array.name, size, d);
+    }
+    array.stride[d] = stride;
+    if (__builtin_mul_overflow(elements, size, &elements)) return false;
+  }
+  array.elements = elements;
+  array.nested = nested;
+  array.begin = reinterpret_cast<std::uintptr_t>(tensor.data) + below;
+  array.end = array.begin + (elements == 0 ? 0 : span);
+  return elements <= kMaxSpan;
+}
+
+bool is_view_of(const Tensor& tensor, const Array& array) {
+  if (tensor.data != array.data || tensor.dtype != array.dtype ||
+      static_cast<int>(tensor.shape.size()) != array.rank)
+    return false;
+  const bool dense = tensor.strides.empty();
+  if (!dense && tensor.strides.size() != tensor.shape.size()) return false;
+  const int shift = std::countr_zero<unsigned>(size_of(array.dtype));
+  for (int d = 0; d < array.rank; ++d) {
+    if (tensor.shape[d] != array.size[d]) return false;
+    if (!dense && array.size[d] > 1 && tensor.strides[d] != array.stride[d] >> shift) return false;
+  }
+  return !dense || array.dense();
 }
 
 void check_pointer(const Array& array) {
@@ -41,14 +83,6 @@ bool Array::dense() const {
   for (int d = rank - 1; d >= 0; --d) {
     if (size[d] > 1 && stride[d] != expected) return elements == 0;
     expected *= size[d];
-  }
-  return true;
-}
-
-bool Array::same_view(const Array& other) const {
-  if (data != other.data || dtype != other.dtype || rank != other.rank) return false;
-  for (int d = 0; d < rank; ++d) {
-    if (size[d] != other.size[d] || stride[d] != other.stride[d]) return false;
   }
   return true;
 }
@@ -77,27 +111,7 @@ Array& Arguments::add(const Tensor& tensor, Name name, DTypeSet allowed, int dev
   array.dtype = tensor.dtype;
   array.rank = static_cast<int>(tensor.shape.size());
   array.written = false;
-  array.twin = nullptr;
-  const int bytes = size_of(tensor.dtype);
-  std::int64_t elements = 1;
-  std::int64_t lowest = 0;
-  std::int64_t highest = bytes;
-  for (int d = array.rank - 1; d >= 0; --d) {
-    const std::int64_t size = tensor.shape[d];
-    if (size < 0) refuse("{} has the negative size {} in dimension {}", name, size, d);
-    const std::int64_t step = tensor.strides.empty() ? elements : tensor.strides[d];
-    array.size[d] = size;
-    array.stride[d] = 0;
-    if (size == 1) continue;
-    elements = bounded_product(elements, size, name);
-    if (size == 0) continue;
-    array.stride[d] = bounded_product(step, bytes, name);
-    const std::int64_t reach = bounded_product(array.stride[d], size - 1, name);
-    (reach < 0 ? lowest : highest) += reach;
-  }
-  array.elements = elements;
-  array.lowest = lowest;
-  array.highest = highest;
+  if (!measure(tensor, array)) refuse("{} has sizes or strides that overflow an address", name);
   return array;
 }
 
@@ -109,12 +123,17 @@ const Array& Arguments::read_from_host(const Tensor& tensor, Name name, DTypeSet
   return add(tensor, name, allowed, kHost);
 }
 
-const Array& Arguments::write(const Tensor& tensor, Name name, DTypeSet allowed,
-                              const Array* input) {
+const Array& Arguments::write(const Tensor& tensor, Name name, DTypeSet allowed) {
   Array& array = add(tensor, name, allowed, device_);
   array.written = true;
-  if (input != nullptr && array.same_view(*input)) array.twin = input;
   return array;
+}
+
+const Array& Arguments::write_or_reuse(const Tensor& tensor, Name name, DTypeSet allowed,
+                                       const Array& input) {
+  if (tensor.device != device_ || !is_view_of(tensor, input)) return write(tensor, name, allowed);
+  arrays_[count_ - 1].written = true;
+  return input;
 }
 
 void Arguments::check_memory() const {
@@ -122,18 +141,16 @@ void Arguments::check_memory() const {
     const Array& array = arrays_[i];
     if (array.elements == 0) continue;
     check_pointer(array);
-    if (array.written && may_overlap_itself(array)) {
+    if (!array.written) continue;
+    if (!array.nested && may_overlap_itself(array)) {
       refuse("{} may hold one element at several indices; give an output memory of its own",
              array.name);
     }
-    // The input of an in-place operand has been, or will be, tested against everything else.
-    if (array.twin != nullptr) continue;
-    const bool changes = array.written || (i + 1 < count_ && arrays_[i + 1].twin == &array);
-    if (!changes) continue;
     for (std::size_t j = 0; j < count_; ++j) {
       const Array& other = arrays_[j];
-      if (j == i || other.twin != nullptr || other.elements == 0) continue;
-      if (may_overlap(array, other)) {
+      if (other.end <= array.begin || array.end <= other.begin) continue;
+      const bool seen = other.written && j <= i;
+      if (!seen && other.elements != 0 && !interleaved_apart(array, other)) {
         refuse(
             "{} is written and may overlap {}; an output is the very view of its own input, or "
             "shares no element with anything else",

@@ -31,12 +31,12 @@ struct Array {
   int rank;
   std::array<std::int64_t, kMaxRank> size, stride;
   std::int64_t elements;
-  std::int64_t lowest, highest;  ///< Its bytes lie in [data + lowest, data + highest).
+  std::uintptr_t begin, end;  ///< Its bytes lie in this range, which is empty for an empty array.
+  bool nested;                ///< Each dimension steps over all that the later ones reach.
   bool written;
-  const Array* twin;  ///< The input of which this output is the very view.
 
   [[nodiscard]] bool dense() const;
-  [[nodiscard]] bool same_view(const Array& other) const;
+
   [[nodiscard]] std::string shape() const;
 };
 
@@ -48,9 +48,10 @@ class Arguments {
 
   const Array& read(const Tensor& tensor, Name name, DTypeSet allowed);
   const Array& read_from_host(const Tensor& tensor, Name name, DTypeSet allowed);
-  /// `input`, if any, is the array taken in last, of which the output may be the very view.
-  const Array& write(const Tensor& tensor, Name name, DTypeSet allowed,
-                     const Array* input = nullptr);
+  const Array& write(const Tensor& tensor, Name name, DTypeSet allowed);
+  /// The same, but returns `input`, the array taken in last, if the output is its very view.
+  const Array& write_or_reuse(const Tensor& tensor, Name name, DTypeSet allowed,
+                              const Array& input);
 
   /// Refuses null and misaligned pointers, and outputs that may overlap anything.
   void check_memory() const;

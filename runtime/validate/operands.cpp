@@ -210,11 +210,13 @@ void resolve_operands(const Call& call, Arguments& arguments, Problem& problem) 
     const Operand& operand = call.tensors[i];
     Task& task = problem.tasks.emplace_back();
     const Array& input = arguments.read(operand.input, operand_name(i, "input"), kInputTypes);
-    const Array& output = arguments.write(operand.output, operand_name(i, "output"), kOutputTypes,
-                                          operand.to_slots ? nullptr : &input);
+    const Name name = operand_name(i, "output");
+    const Array& output = operand.to_slots
+                              ? arguments.write(operand.output, name, kOutputTypes)
+                              : arguments.write_or_reuse(operand.output, name, kOutputTypes, input);
     views.same_tokens(input, task.input);
     task.rotate = operand.rotate;
-    task.in_place = output.twin != nullptr;
+    task.in_place = &output == &input;
     task.to_slots = operand.to_slots;
     if (task.in_place) {
       task.output = task.input;
@@ -225,7 +227,8 @@ void resolve_operands(const Call& call, Arguments& arguments, Problem& problem) 
       views.same_tokens(output, task.output);
     }
     resolve_head_map(task, output.name, problem);
-    resolve_weight(operand, i, arguments, task, problem);
+    if (call.norm.scope != NormScope::none || operand.norm_weight.given())
+      resolve_weight(operand, i, arguments, task, problem);
     resolve_scale(operand, i, arguments, task);
   }
   resolve_slots(call, arguments, problem);
@@ -248,11 +251,11 @@ void resolve_gradients(const Call& forward, const Gradients& gradients, Argument
     const Array& given =
         arguments.read(gradients[i].output, gradient_name(i, "output"), kInputTypes);
     const Array& wanted =
-        arguments.write(gradients[i].input, gradient_name(i, "input"), kInputTypes, &given);
+        arguments.write_or_reuse(gradients[i].input, gradient_name(i, "input"), kInputTypes, given);
     views.same_tokens(given, task.input);
     views.same_tokens(wanted, task.output);
     task.rotate = operand.rotate;
-    task.in_place = wanted.twin != nullptr;
+    task.in_place = &wanted == &given;
     resolve_head_map(task, wanted.name, problem);
     if (problem.operation.norm_backward && operand.rotate) {
       const Array& saved = arguments.read(operand.input, operand_name(i, "input"), {wanted.dtype});

@@ -49,12 +49,9 @@ bool may_overlap_itself(const Array& array) {
   return false;
 }
 
-bool may_overlap(const Array& a, const Array& b) {
-  const auto a_begin = reinterpret_cast<std::uintptr_t>(a.data) + a.lowest;
-  const auto b_begin = reinterpret_cast<std::uintptr_t>(b.data) + b.lowest;
-  const auto distance = static_cast<std::int64_t>(b_begin - a_begin);
-  if (distance >= a.highest - a.lowest || distance <= b.lowest - b.highest) return false;
-  return !apart_in_some_period(a, b, distance) && !apart_in_some_period(b, a, -distance);
+bool interleaved_apart(const Array& a, const Array& b) {
+  const auto distance = static_cast<std::int64_t>(b.begin - a.begin);
+  return apart_in_some_period(a, b, distance) || apart_in_some_period(b, a, -distance);
 }
 
 }  // namespace ropejit

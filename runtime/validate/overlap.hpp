@@ -2,12 +2,14 @@
 
 #include "runtime/validate/arguments.hpp"
 
-// Cheap and conservative: "no" is certain, "yes" may be said of exotic views that are disjoint.
-// Arrays must not be empty.
+// Cheap and conservative: exotic views may be taken to overlap although they do not. Arrays must
+// not be empty.
 
 namespace ropejit {
 
 bool may_overlap_itself(const Array& array);
-bool may_overlap(const Array& a, const Array& b);
+
+/// For arrays whose ranges of bytes intersect: whether they are sure to share no element.
+bool interleaved_apart(const Array& a, const Array& b);
 
 }  // namespace ropejit

@@ -8,13 +8,15 @@ struct Matrix {
 
 template <int N, class Real>
 DEVICE void load_columns(const char* row, i64 stride, int column, Real* out) {
+  constexpr Evict kEvict = kKeepTable ? Evict::last : Evict::normally;
   if constexpr (kStridedTable) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      out[i] = static_cast<Real>(load<TableType, 1>(row + (column + i) * stride)[0]);
+      out[i] = static_cast<Real>(load<TableType, 1, kEvict>(row + (column + i) * stride)[0]);
     }
   } else {
-    const auto columns = load<TableType, N>(row + static_cast<u32>(column * TableType::kBytes));
+    const auto columns =
+        load<TableType, N, kEvict>(row + static_cast<u32>(column * TableType::kBytes));
 #pragma unroll
     for (int i = 0; i < N; ++i) out[i] = static_cast<Real>(columns[i]);
   }

@@ -3,8 +3,8 @@
 // A block works through a fixed list of tokens and adds to sums of its own, with no atomics, so dw
 // has the same bits on every run.
 
-// Adds a lane's values to its own elements of `sums`.
-DEVICE void accumulate(float* sums, const Lane& lane, const Values& values) {
+// Adds a lane's values, times `factor`, to its own elements of `sums`.
+DEVICE void accumulate(float* sums, const Lane& lane, const Values& values, float factor) {
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
     if (!lane.has[part]) continue;
@@ -12,103 +12,152 @@ DEVICE void accumulate(float* sums, const Lane& lane, const Values& values) {
     const auto before = load<Fp32, kWidth>(address);
     float after[kWidth];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) after[i] = before[i] + values.at[part * kWidth + i];
+    for (int i = 0; i < kWidth; ++i)
+      after[i] = fmaf(values.at[part * kWidth + i], factor, before[i]);
     store(address, encode<Fp32, kWidth>(after));
   }
 }
 
-template <class In, class Out, class Weight>
-DEVICE void backpropagate(const Params& p, const NormParams& n, const ViewParams& saved, u32 index,
-                          const Work& first, float* weight_sums) {
-  const TensorParams& tensor = p.tensors[index];
-  const NormTensorParams& norm = n.tensors[index];
-  const u32 rounds = kAcrossHeads ? norm.rounds : 1;
+// The kernel for any number of heads keeps a block's sums of dw in the workspace itself.
+constexpr bool kSumsAreShared = !kManyRounds;
 
-  Tile<In> gradients{};
-  Tile<Out> inputs{};
-  Tile<Weight> weights{};
-  Rotation rotation{};
-  const auto load_all = [&](const Work& work, const Lane& lane) {
-    gradients = load_tile<In>(tensor, tensor.input, work, lane);
-    if (tensor.rotate) inputs = load_tile<Out>(tensor, saved, work, lane);
-    weights = load_weights<Weight>(tensor, norm, work, lane);
-  };
+// No knob of this kernel is tuned, so across heads a thread may add up its own heads first.
+constexpr int kSums = kAcrossHeads ? 1 : kHeads;
 
-  float squares[kHeads] = {};
-  float products[kHeads] = {};
-  float* const squares_by_head = shared_memory();
-  float* const products_by_head = shared_memory() + (kAcrossHeads ? tensor.heads : 0);
-#pragma unroll 1
-  for (u32 round = 0; round < rounds; ++round) {
-#pragma unroll 1
-    for (int step = 0; step < kLaneSteps; ++step) {
-      const Work work = tile_of(tensor, first, round, step);
-      const Lane lane = find_lane(work.lane);
-      load_all(work, lane);
-      if (kLaneSteps > 1 || round == 0) rotation = find_rotation(p, tensor, work, lane);
+// Successive tokens use the two halves of the scratch in turn, which saves a second barrier.
+DEVICE void complete_sums(float* squares, float* products, u32 parity) {
 #pragma unroll
-      for (int j = 0; j < kHeads; ++j) {
-        const Values x = decode(inputs.head[j]);
-        const u32 head = has_head(tensor, work, j) ? head_of(tensor, work, j) : 0;
-        const Values u = rotate(p, work, lane, head, rotation, decode(gradients.head[j]));
-        squares[j] = add_products(x, x, step == 0 ? 0.0F : squares[j]);
-        products[j] = add_products(multiply(u, weights_of(n, norm, weights, j)), x,
-                                   step == 0 ? 0.0F : products[j]);
-      }
-    }
-    sum_lanes(tensor, tile_of(tensor, first, round, 0), squares, squares_by_head);
-    sum_lanes(tensor, tile_of(tensor, first, round, 0), products, products_by_head);
+  for (int j = 0; j < kSums; ++j) {
+    squares[j] = sum_over < kAcrossHeads ? 32 : kLaneThreads > (squares[j]);
+    products[j] = sum_over < kAcrossHeads ? 32 : kLaneThreads > (products[j]);
   }
   if constexpr (kAcrossHeads) {
+    float* const by_warp = shared_memory() + parity * (kWarpSumFloats / 2);
+    if (threadIdx.x % 32 == 0) {
+      by_warp[threadIdx.x / 32 * 2] = squares[0];
+      by_warp[threadIdx.x / 32 * 2 + 1] = products[0];
+    }
     __syncthreads();
-    sum_heads(tensor, squares_by_head, squares);
-    sum_heads(tensor, products_by_head, products);
-    __syncthreads();  // The next token writes the same places.
+    squares[0] = products[0] = 0.0F;
+#pragma unroll 1
+    for (u32 warp = 0; warp < blockDim.x / 32; ++warp) {
+      squares[0] += by_warp[2 * warp];
+      products[0] += by_warp[2 * warp + 1];
+    }
   }
+}
+
+// What the second pass needs of one tile.
+template <class Out>
+struct Terms {
+  Tile<Out> x;
+  Values uw[kHeads], ux[kHeads];
+};
+
+template <class In, class Out, class Weight>
+DEVICE Terms<Out> find_terms(const Params& p, const NormParams& n, const ViewParams& saved,
+                             u32 index, const Work& work) {
+  const TensorParams& tensor = p.tensors[index];
+  const NormTensorParams& norm = n.tensors[index];
+  const Lane lane = find_lane(work.lane);
+  const Tile<In> gradients = load_tile<In>(tensor, tensor.input, work, lane);
+  Terms<Out> terms;
+  terms.x = load_tile<Out>(tensor, saved, work, lane);
+  if constexpr (kAcrossHeads) {  // Per head, the registers that this takes cost more than it gains.
+    look_ahead<In>(p, tensor, tensor.input, work, lane);
+    look_ahead<Out>(p, tensor, saved, work, lane);
+  }
+  const Tile<Weight> weights = load_weights<Weight>(tensor, norm, work, lane);
+  Rotation rotation = find_rotation(p, tensor, work, lane);
+#pragma unroll
+  for (int j = 0; j < kHeads; ++j) {
+    const u32 head = has_head(tensor, work, j) ? head_of(tensor, work, j) : 0;
+    const Values u = rotate(p, work, lane, head, rotation, decode(gradients.head[j]));
+    terms.uw[j] = multiply(u, weights_of(n, norm, weights, j));
+    terms.ux[j] = multiply(u, decode(terms.x.head[j]));
+  }
+  return terms;
+}
+
+template <class In, class Out, class Weight>
+DEVICE void backpropagate(const Params& p, const NormParams& n, const BackwardTensorParams& back,
+                          u32 index, const Work& first, float* weight_sums, u32 parity) {
+  const TensorParams& tensor = p.tensors[index];
+  const NormTensorParams& norm = n.tensors[index];
+  const u32 rounds = kManyRounds ? norm.rounds : 1;
+
+  Terms<Out> terms{};
+  float squares[kSums] = {};
+  float products[kSums] = {};
+#pragma unroll 1
+  for (u32 turn = 0; turn < rounds * kLaneSteps; ++turn) {
+    const Work work = tile_of(tensor, first, turn / kLaneSteps, turn % kLaneSteps);
+    terms = find_terms<In, Out, Weight>(p, n, back.saved, index, work);
+#pragma unroll
+    for (int j = 0; j < kHeads; ++j) {
+      const Values x = decode(terms.x.head[j]);
+      squares[j % kSums] += add_products(x, x, 0.0F);
+      products[j % kSums] += add_products(terms.uw[j], x, 0.0F);
+    }
+  }
+  complete_sums(squares, products, parity);
 
   const Destination to = find_destination<Out>(p, tensor, first);
 #pragma unroll 1
   for (u32 turn = 0; turn < rounds * kLaneSteps; ++turn) {
     const Work work = tile_of(tensor, first, turn / kLaneSteps, turn % kLaneSteps);
     const Lane lane = find_lane(work.lane);
-    if (rounds * kLaneSteps > 1) load_all(work, lane);
-    if constexpr (kLaneSteps > 1) rotation = find_rotation(p, tensor, work, lane);
-    Values weight_gradient{};
+    if (rounds * kLaneSteps > 1) terms = find_terms<In, Out, Weight>(p, n, back.saved, index, work);
 #pragma unroll
     for (int j = 0; j < kHeads; ++j) {
       if (!has_head(tensor, work, j)) break;
-      const u32 head = head_of(tensor, work, j);
-      const auto result = finish<Out>(to, gradients.head[j], tensor.rotate != 0, [&] {
-        Values u = decode(gradients.head[j]);
-        if (!tensor.rotate) return u;
-        u = rotate(p, work, lane, head, rotation, u);
-        const float r = inverse_rms(n, norm, squares[j]);
-        const float mean = products[j] * norm.inverse_length * r;
-        const Values normalised = multiply(decode(inputs.head[j]), r);
-        const Values w = weights_of(n, norm, weights, j);
+      const float r = inverse_rms(n, norm, squares[j % kSums]);
+      const float pull = -products[j % kSums] * norm.inverse_length * r * r;
+      const auto result = finish<Out>(to, terms.x.head[j], true, [&] {
+        Values dx = decode(terms.x.head[j]);
 #pragma unroll
-        for (int i = 0; i < kValues; ++i) {
-          float& sum = weight_gradient.at[i];
-          sum = fmaf(u.at[i], normalised.at[i], kAcrossHeads ? 0.0F : sum);
-          u.at[i] = r * fmaf(-normalised.at[i], mean, u.at[i] * w.at[i]);
-        }
-        return u;
+        for (int i = 0; i < kValues; ++i) dx.at[i] = r * fmaf(dx.at[i], pull, terms.uw[j].at[i]);
+        return dx;
       });
       store_head(tensor, to, work, lane, j, result);
-      if (kAcrossHeads && weight_sums)
-        accumulate(weight_sums + head * kHeadDim, lane, weight_gradient);
+      const u32 start = kAcrossHeads ? head_of(tensor, work, j) * kHeadDim : 0;
+      if (back.partials) accumulate(weight_sums + start, lane, terms.ux[j], r);
     }
-    if (!kAcrossHeads && weight_sums) accumulate(weight_sums, lane, weight_gradient);
+  }
+}
+
+// The gradient of a tensor that was only copied.
+template <class In, class Out>
+DEVICE void pass_on(const Params& p, u32 index, const Work& first) {
+  const TensorParams& tensor = p.tensors[index];
+  const Destination to = find_destination<Out>(p, tensor, first);
+#pragma unroll 1
+  for (u32 turn = 0; has_head(tensor, tile_of(tensor, first, turn / kLaneSteps, 0), 0); ++turn) {
+    const Work work = tile_of(tensor, first, turn / kLaneSteps, turn % kLaneSteps);
+    const Lane lane = find_lane(work.lane);
+    const Tile<In> tile = load_tile<In>(tensor, tensor.input, work, lane);
+    look_ahead<In>(p, tensor, tensor.input, work, lane);
+#pragma unroll
+    for (int j = 0; j < kHeads; ++j) {
+      if (!has_head(tensor, work, j)) break;
+      store_head(tensor, to, work, lane, j,
+                 finish<Out>(to, tile.head[j], false, [&] { return decode(tile.head[j]); }));
+    }
   }
 }
 
 template <class In, class Out, class Weight>
 DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const NormParams& n,
                     const BackwardTensorParams& back, u32 tensor, u32 block, float* weight_sums) {
+  u32 parity = 0;
 #pragma unroll 1
-  for (u32 job = block; job < back.jobs; job += back.blocks) {
+  for (u32 job = block; job < back.jobs; job += back.blocks, parity ^= 1) {
     const Work work = find_work(p.geometry, back.groups, job * blockDim.x + threadIdx.x);
-    backpropagate<In, Out, Weight>(p, n, back.saved, tensor, work, weight_sums);
+    if (p.tensors[tensor].rotate) {
+      backpropagate<In, Out, Weight>(p, n, back, tensor, work, weight_sums, parity);
+    } else {
+      pass_on<In, Out>(p, tensor, work);
+    }
   }
 }
 
@@ -122,21 +171,20 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize)
 
   // Per head, the threads of each head in the block have sums of their own.
   const u32 copies = kAcrossHeads ? 1 : blockDim.x / kLaneThreads;
-  const bool in_shared = b.sums_offset != ~0U;
+
   float* const partials =
       back.partials ? back.partials + static_cast<u64>(block) * back.pitch : nullptr;
-  float* const sums = partials && in_shared ? shared_memory() + b.sums_offset : partials;
-  if (sums && (in_shared || !b.continues)) {
+  float* const sums = kSumsAreShared ? shared_memory() + kWarpSumFloats : partials;
+  if (partials && (kSumsAreShared || !b.continues)) {
     for (u32 i = threadIdx.x; i < copies * back.length; i += blockDim.x) sums[i] = 0.0F;
   }
   __syncthreads();
 
-  float* const own_sums =
-      sums && !kAcrossHeads ? sums + threadIdx.x / kLaneThreads * kHeadDim : sums;
+  float* const own_sums = kAcrossHeads ? sums : sums + threadIdx.x / kLaneThreads * kHeadDim;
   dispatch(TensorTypes{}, tensor, p, n, back, tensor, block, own_sums);
 
   __syncthreads();
-  if (!sums || !in_shared) return;
+  if (!partials || !kSumsAreShared) return;
   for (u32 i = threadIdx.x; i < back.length; i += blockDim.x) {
     float total = b.continues ? partials[i] : 0.0F;
     for (u32 copy = 0; copy < copies; ++copy) total += sums[copy * back.length + i];

@@ -1,13 +1,35 @@
 // ---- The kernel
 
+// Completes each head's sum from its lanes' parts; across heads, leaves it in `by_head` too.
+DEVICE void sum_lanes(const TensorParams& tensor, const Work& work, float* sums, float* by_head) {
+#pragma unroll
+  for (int j = 0; j < kHeads; ++j) {
+    sums[j] = sum_over<kLaneThreads>(sums[j]);
+    if (kAcrossHeads && work.lane == 0 && has_head(tensor, work, j)) {
+      by_head[head_of(tensor, work, j)] = sums[j];
+    }
+  }
+}
+
+// After a barrier: replaces every sum by the total of all heads.
+DEVICE void sum_heads(const TensorParams& tensor, const float* by_head, float* sums) {
+  float total = 0.0F;
+#pragma unroll 1
+  for (u32 head = threadIdx.x % 32; head < tensor.heads; head += 32) total += by_head[head];
+  total = sum_over<32>(total);
+#pragma unroll
+  for (int j = 0; j < kHeads; ++j) sums[j] = total;
+}
+
 template <class In, class Out, class Weight>
 DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const NormParams& n,
                     u32 index, const Work& first) {
   const TensorParams& tensor = p.tensors[index];
   const NormTensorParams& norm = n.tensors[index];
-  const u32 rounds = kAcrossHeads ? norm.rounds : 1;
+  const u32 rounds = kManyRounds ? norm.rounds : 1;
 
   Tile<In> tile{};
+
   Rotation rotation{};
   float squares[kHeads] = {};
 #pragma unroll 1
@@ -17,6 +39,7 @@ DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const Nor
       const Work work = tile_of(tensor, first, round, step);
       const Lane lane = find_lane(work.lane);
       tile = load_tile<In>(tensor, tensor.input, work, lane);
+      look_ahead<In>(p, tensor, tensor.input, work, lane);
       if (kLaneSteps == 1 && round == 0) rotation = find_rotation(p, tensor, work, lane);
 #pragma unroll
       for (int j = 0; j < kHeads; ++j) {
@@ -61,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize)
   work.head -= p.geometry.first_group[tensor];
   // Where types differ, a tensor's groups are padded to whole warps, which then do not diverge.
   work.live = work.live && work.head < p.tensors[tensor].groups;
+  if (!fetch_parameters(p, tensor)) return;
   wait_for_previous_kernel();
   dispatch(TensorTypes{}, tensor, p, n, tensor, work);
 }

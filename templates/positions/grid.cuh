@@ -1,30 +1,40 @@
-// Sizes above 2^31 act as 2^31, since no token counts that far.
-DEVICE u32 grid_size(const Params& params, u32 sample, int axis) {
-  const PositionParams& p = params.positions;
-  if (!p.indices.data) {
-    return p.sizes[p.sizes_per_sample * (sample - params.geometry.first_sample)][axis];
+// Splits `count` into coordinates, by sizes in device memory. False past the end of the grid.
+DEVICE bool unravel_by_indices(const IndexParams& sizes, u32 sample, u32 count, u32* steps) {
+  i64 size[kAxes];
+#pragma unroll
+  for (int a = 0; a < kAxes; ++a) size[a] = load_index(sizes, a, sample, 0);
+#pragma unroll
+  for (int a = kAxes - 1; a > 0; --a) {
+    if (size[a] <= 0) return false;
+    const u32 rest = size[a] > count ? 0 : count / static_cast<u32>(size[a]);
+    steps[a] = count - rest * static_cast<u32>(size[a]);
+    count = rest;
   }
-  const i64 size = load_index(p.indices, axis, sample, 0);
-  return size < 0 ? 0 : static_cast<u32>(size > 0x80000000LL ? 0x80000000LL : size);
+  steps[0] = count;
+  return count < size[0];
+}
+
+DEVICE bool unravel(const Divisor* sizes, u32 count, u32* steps) {
+#pragma unroll
+  for (int a = kAxes - 1; a > 0; --a) {
+    const u32 rest = divide(count, sizes[a]);
+    steps[a] = count - rest * sizes[a].value;
+    count = rest;
+  }
+  steps[0] = count;
+  return count < sizes[0].value;
 }
 
 DEVICE Position locate(const Params& params, const Work& work) {
   const PositionParams& p = params.positions;
-  u32 size[kAxes];
-#pragma unroll
-  for (int a = 0; a < kAxes; ++a) size[a] = grid_size(params, work.sample, a);
-
-  Position at;
   u32 count;
-  at.valid = count_token(p, work.token + p.token_offset, p.length, count);
+  const bool in_range = count_token(p, work.token + p.token_offset, p.length, count);
+  const u32 grid = p.grid_per_sample * (work.sample - params.geometry.first_sample);
+  u32 steps[kAxes] = {};
+  const bool in_grid = p.indices.data ? unravel_by_indices(p.indices, work.sample, count, steps)
+                                      : unravel(params.grids[grid], count, steps);
+  Position at{in_range && in_grid, {first_coordinate(p, work.sample, steps[0])}};
 #pragma unroll
-  for (int a = kAxes - 1; a > 0; --a) {
-    at.valid = at.valid && size[a] > 0;
-    const u32 rest = count / (size[a] > 0 ? size[a] : 1);
-    at.axis[a] = static_cast<Coordinate>(p.origin[a] + (count - rest * size[a]));
-    count = rest;
-  }
-  at.valid = at.valid && count < size[0];
-  at.axis[0] = first_coordinate(p, work.sample, count);
+  for (int a = 1; a < kAxes; ++a) at.axis[a] = static_cast<Coordinate>(p.origin[a] + steps[a]);
   return at;
 }

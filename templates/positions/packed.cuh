@@ -10,11 +10,22 @@ DEVICE Position locate(const Params& params, const Work& work) {
   const u32 token = work.token + p.token_offset;
   const u32 limit = (token + 1) * p.context_size;
 
-  // The last sequence that starts before `limit`.
+  // The last sequence that starts before `limit`. Each step of the search waits for memory, so it
+  // takes few steps of many probes. The low word of an entry is enough to steer it.
+  constexpr u32 kWays = 8;
   u32 sequence = 0;
 #pragma unroll 1
-  for (u32 left = p.sequences; left > 1; left -= left / 2) {
-    if (sequence_start(p, sequence + left / 2) < limit) sequence += left / 2;
+  for (u32 left = p.sequences; left > 1;) {
+    const u32 step = (left + kWays - 1) / kWays;
+    u32 skipped = 0;
+#pragma unroll
+    for (u32 way = 1; way < kWays; ++way) {
+      const u32 probe = way * step < left ? way * step : 0;
+      const u32 start = load_word<u32>(p.indices.data + (sequence + probe) * p.indices.item);
+      skipped = probe != 0 && start < limit ? probe : skipped;
+    }
+    sequence += skipped;
+    left = left - skipped < step ? left - skipped : step;
   }
 
   u32 start = sequence_start(p, sequence);

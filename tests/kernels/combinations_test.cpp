@@ -120,12 +120,12 @@ TEST_P(Combinations, NormAcrossMoreHeadsThanABlockHolds) {
   const Sample forward(
       scrambled("d128-interleaved-fp32_by_fp32-linear-cos_sin.fp32-token_norm-w4", {101, 3}, 2));
   EXPECT_TRUE(run_and_judge(forward, {1}, kDefaultBlockSize) ==
-              run_and_judge(forward, {4}, kDefaultBlockSize));
+              run_and_judge(forward, {8}, kDefaultBlockSize));
   // 101 * 128 sums do not fit in shared memory either. The small thread limit takes two launches.
   Workload backward = scrambled(
       "d128-interleaved-conj-fp32_by_fp32-linear-cos_sin.fp32-token_norm-backward-w4", {101, 3}, 9);
   backward.scramble = 0;
-  run_and_judge(Sample(backward), {2}, kDefaultBlockSize, 6000);
+  run_and_judge(Sample(backward), {1}, kDefaultBlockSize, 6000);
 }
 
 TEST_P(Combinations, WeightGradientsHaveTheSameBitsOnEveryRun) {
