@@ -1,75 +1,60 @@
 #include "cli/model_kernels.hpp"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <optional>
 #include <string_view>
+#include <utility>
 
-// This mirrors python/rope_jit/_rope.py and _patch/. tests/cli/test_models.py holds them together.
+// This mirrors python/rope_jit/_rope.py and _patch/. tests/cli/test_deployment.py checks it.
 
 namespace ropejit::cli {
 namespace {
 
 /// The table that a model hands to the function which `patch` replaces, a row for each token.
 struct PatchedTable {
-  std::string_view model_type;  ///< A final '*' stands for any ending.
   TableKind kind = TableKind::cos_sin;
-  bool per_channel = true;
+  bool per_channel = false;
   std::optional<DType> dtype{};  ///< Where it is not the model's.
   bool cast_with_model = false;  ///< `dtype` holds only until the model is cast.
   bool transposed = false;       ///< Its columns are strided unless it has a single row.
-  bool promotes = false;         ///< The output takes the table's dtype.
+  bool may_promote = false;      ///< The output may take the table's dtype.
   bool fused_norm = false;
 };
 
-constexpr PatchedTable kTextTable{};
-constexpr PatchedTable kVisionTable{.model_type = "", .dtype = DType::fp32};
-constexpr PatchedTable kDiffusionTable = kVisionTable;
+constexpr PatchedTable kTextTable{.per_channel = true, .may_promote = true};
+constexpr PatchedTable kImageTable{.per_channel = true, .dtype = DType::fp32};
+constexpr PatchedTable kPairTable{.may_promote = true};
+constexpr PatchedTable kPolarTable{
+    .kind = TableKind::complex, .dtype = DType::fp32, .transposed = true};
+constexpr PatchedTable kFluxTable{.per_channel = true, .dtype = DType::fp32, .fused_norm = true};
 
-constexpr PatchedTable per_pair(std::string_view model_type, bool transposed = false) {
-  return {.model_type = model_type, .per_channel = false, .transposed = transposed};
-}
-
-constexpr PatchedTable complex_pairs(std::string_view model_type, DType dtype, bool transposed) {
-  return {.model_type = model_type,
-          .kind = TableKind::complex,
-          .per_channel = false,
-          .dtype = dtype,
-          .transposed = transposed};
-}
-
-constexpr std::array kOtherTables{
-    per_pair("glm"),
-    per_pair("glm4"),
-    per_pair("gpt_oss", true),
-    per_pair("gptj"),
-    PatchedTable{.model_type = "codegen",
-                 .per_channel = false,
-                 .dtype = DType::fp32,
-                 .cast_with_model = true,
-                 .promotes = true},
-    complex_pairs("llama4_text", DType::fp32, true),
-    complex_pairs("deepseek_v2", DType::fp32, true),
-    PatchedTable{.model_type = "pixtral"},
-    PatchedTable{
-        .model_type = "Wan*", .dtype = DType::fp32, .cast_with_model = true, .fused_norm = true},
-    PatchedTable{.model_type = "FluxTransformer2DModel", .dtype = DType::fp32, .fused_norm = true},
-    PatchedTable{.model_type = "Chroma*", .dtype = DType::fp32, .fused_norm = true},
-    complex_pairs("Lumina2*", DType::fp64, false),
-    complex_pairs("LuminaNext*", DType::fp32, false),
+/// By model type, where a final '*' stands for any ending.
+constexpr std::pair<std::string_view, PatchedTable> kOtherTables[] = {
+    {"glm", kPairTable},
+    {"glm4", kPairTable},
+    {"gptj", kPairTable},
+    {"gpt_oss", {.transposed = true, .may_promote = true}},
+    {"codegen", {.dtype = DType::fp32, .cast_with_model = true, .may_promote = true}},
+    {"llama4_text", kPolarTable},
+    {"deepseek_v2", kPolarTable},
+    {"pixtral", kTextTable},
+    {"Wan*",
+     {.per_channel = true, .dtype = DType::fp32, .cast_with_model = true, .fused_norm = true}},
+    {"FluxTransformer2DModel", kFluxTable},
+    {"Chroma*", kFluxTable},
+    {"Lumina2*", {.kind = TableKind::complex, .dtype = DType::fp64}},
+    {"LuminaNext*", {.kind = TableKind::complex, .dtype = DType::fp32}},
 };
 
 const PatchedTable& patched_table(const RopeDescription& rope) {
-  for (const PatchedTable& table : kOtherTables) {
-    const std::string_view type = table.model_type;
+  for (const auto& [type, table] : kOtherTables) {
     if (type.ends_with('*') ? rope.model_type.starts_with(type.substr(0, type.size() - 1))
                             : rope.model_type == type) {
       return table;
     }
   }
-  if (rope.name.starts_with("vision")) return kVisionTable;
-  return rope.name.starts_with("transformer") ? kDiffusionTable : kTextTable;
+  const bool of_images = rope.name.starts_with("vision") || rope.name.starts_with("transformer");
+  return of_images ? kImageTable : kTextTable;
 }
 
 /// Collects the calls of one RoPE.
@@ -104,20 +89,25 @@ class CallList {
     const PatchedTable& table = patched_table(rope_);
     const DType own = table.dtype.value_or(weight);
     for (const DType table_dtype : {own, table.cast_with_model ? weight : own}) {
-      Operation op{
+      const Operation op{
           .table = table.kind, .table_dtype = table_dtype, .per_channel = table.per_channel};
-      const TensorTypes types{dtype, table.promotes || !table.dtype ? table_dtype : dtype, weight};
-      add(table.fused_norm ? with_norm(op) : op, types);
-      // The processors fall back to the plain function where a norm is hooked or sharded.
-      if (table.fused_norm && rope_.norm.scope == NormScope::per_head) add(op, types);
-      if (!table.transposed) continue;
-      op.table = TableKind::cos_sin;
-      op.strided_table = true;
-      add(op, types);
+      for (const DType output : {dtype, table.may_promote ? table_dtype : dtype}) {
+        add_patched_call(table, op, {dtype, output, weight});
+      }
     }
   }
 
  private:
+  void add_patched_call(const PatchedTable& table, Operation op, TensorTypes types) {
+    if (table.fused_norm) add(with_norm(op), types);
+    // Flux falls back to the plain function where a norm is hooked or sharded; Wan to its own code.
+    if (!table.fused_norm || rope_.norm.scope == NormScope::per_head) add(op, types);
+    if (!table.transposed) return;
+    op.table = TableKind::cos_sin;
+    op.strided_table = true;
+    add(op, types);
+  }
+
   [[nodiscard]] Operation with_norm(Operation op) const {
     op.norm = rope_.norm.scope;
     return op;

@@ -32,22 +32,25 @@ class Search {
   Search(Experiment& experiment, const std::function<bool()>& stop)
       : experiment_(experiment), stop_(stop) {}
 
-  /// False if even the default is wrong.
-  bool start(const Setting& standard) {
+  /// False if even the default is wrong. The stored setting runs whatever the budget, or a short
+  /// search could replace it by a worse one.
+  bool start(const Setting& standard, const Setting& stored) {
     result.candidates.push_back({standard});
     expected_ = experiment_.run(launcher(0));
     const Verdict verdict = experiment_.verify(launcher(0));
-    if (verdict.passed()) return true;
-    result.candidates[0] = {standard, Candidate::Outcome::wrong, verdict.first_fault};
-    return false;
+    if (!verdict.passed()) {
+      result.candidates[0] = {standard, Candidate::Outcome::wrong, verdict.first_fault};
+      return false;
+    }
+    if (stored != standard && admit(stored)) time({1}, kRoundReplays);
+    return true;
   }
 
   /// Tries those that are new.
   void attempt(const std::vector<Setting>& settings) {
     std::vector<std::size_t> round;
     for (const Setting& setting : settings) {
-      const auto same = [&](const Candidate& candidate) { return candidate.setting == setting; };
-      if (std::any_of(result.candidates.begin(), result.candidates.end(), same)) continue;
+      if (find(setting) != nullptr) continue;
       if (stop_()) {
         result.complete = false;
         break;
@@ -89,9 +92,25 @@ class Search {
     }
   }
 
+  /// Whether a setting that was tried is wrong, or clearly behind the default.
+  [[nodiscard]] bool loses(const Setting& setting) const {
+    const Candidate* candidate = find(setting);
+    if (candidate->outcome != Candidate::Outcome::timed) return true;
+    const Timing standard{candidate->time.microseconds * candidate->speedup,
+                          result.candidates[0].time.spread};
+    return clearly_faster(standard, candidate->time);
+  }
+
   SearchResult result;
 
  private:
+  [[nodiscard]] const Candidate* find(const Setting& setting) const {
+    for (const Candidate& candidate : result.candidates) {
+      if (candidate.setting == setting) return &candidate;
+    }
+    return nullptr;
+  }
+
   Launcher launcher(std::size_t index) {
     return launcher_of(experiment_, result.candidates[index].setting);
   }
@@ -174,14 +193,10 @@ SearchResult search(Experiment& experiment, SearchSpace space, const std::functi
   const Plan& plan = experiment.plan();
   const Setting standard{default_knobs(plan.operation, plan.regime.load())};
   space = filled_in(std::move(space), plan.operation, standard);
-  // An earlier winner runs whatever the budget, or a short search could replace it by a worse one.
   const Launcher usual = experiment.usual_launcher();
-  bool may_stop = false;
-  const std::function<bool()> stop_later = [&] { return may_stop && stop(); };
-  Search search(experiment, stop_later);
-  if (!search.start(standard)) return search.result;
-  search.attempt({{usual.kernel->spec.knobs, usual.block_size, usual.dependent_launch}});
-  may_stop = true;
+  const Setting stored{usual.kernel->spec.knobs, usual.block_size, usual.dependent_launch};
+  Search search(experiment, stop);
+  if (!search.start(standard, stored)) return search.result;
 
   // One knob at a time finds most of the gain early. The whole grid follows if there is time.
   search.vary(space.heads_per_thread, [](Setting& setting, int heads) {
@@ -195,6 +210,7 @@ SearchResult search(Experiment& experiment, SearchSpace space, const std::functi
   }
   search.attempt(all_settings(space));
   search.decide();
+  search.result.changes_record = search.result.winner != 0 || search.loses(stored);
   return search.result;
 }
 

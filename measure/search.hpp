@@ -44,6 +44,8 @@ struct SearchResult {
   std::vector<Candidate> candidates;  ///< The default comes first.
   std::size_t winner = 0;             ///< The default, unless another is clearly faster.
   bool complete = true;               ///< False where it was stopped.
+  /// The winner has to be stored: it is not the default, or a stored setting is now the worse one.
+  bool changes_record = false;
 };
 
 /// Whether `Experiment::time_with_reader` can read this operation's outputs.

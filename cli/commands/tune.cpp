@@ -180,7 +180,7 @@ class Tuning {
     show_progress("");
     report(workload, experiment, result);
     if (!result.complete) ++cut_short;
-    if (result.winner == 0) return;
+    if (!result.changes_record) return;
     engine_.gpu_side().tuner.adopt(
         experiment.plan(), experiment.gpu(),
         launcher_of(experiment, result.candidates[result.winner].setting));
@@ -214,7 +214,8 @@ class Tuning {
         failed = true;
       }
       rows.push_back(row);
-      if (i == result.winner || i == 0) row["mark"] = i == 0 ? "default" : "winner";
+      if (i == result.winner) row["mark"] = "winner";
+      if (i == 0) row["mark"] = "default";
       shown.push_back(row);
     }
     if (style_ != Style::text) return;
