@@ -15,3 +15,7 @@ target_compile_options(rope-jit PRIVATE -O1)
 if(NOT SKBUILD)
   install(TARGETS rope-jit RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})
 endif()
+
+if(ROPEJIT_TESTS)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cli tests)
+endif()

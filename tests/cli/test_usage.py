@@ -1,0 +1,125 @@
+"""What holds for all commands, and `describe`."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from command import LLAMA, PROGRAM, ROOT
+
+COMMANDS = ["source", "precompile", "cache", "describe", "tune", "bench", "doctor", "demo"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples_and_the_manual_has_every_option(cli, command):
+    result = cli(f"{command} --help")
+    assert f"  rope-jit {command}" in result.stdout.split("Examples:")[1]
+    assert result.stderr == ""
+    assert cli(f"help {command}").stdout == result.stdout
+    assert f"\n  {command} " in cli("--help").stdout
+    manual = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
+    options = re.findall(r"^  (?:-\w \[ )?(--[a-z-]+)", result.stdout, re.MULTILINE)
+    assert [name for name in options if not re.search(f"{name}(?![a-z-])", manual)] == []
+
+
+def test_version_is_that_of_the_project(cli):
+    version = re.search(r"ropejit VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
+    assert cli("--version").stdout == f"rope-jit {version}\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "Usage: rope-jit COMMAND"),
+        ("precompil", "did you mean precompile?"),
+        ("--verison", "did you mean --version?"),
+        ("source --hed-dim=64", "no option --hed-dim; did you mean --head-dim?"),
+        ("source --head_dim 64", "did you mean --head-dim?"),
+        ("source --inter", "did you mean --interleaved?"),
+        ("source --head-dim", "--head-dim"),
+        ("source --head-dim 64 128", "'128' belongs to no option"),
+        ("source --head-dim 65536", "--head-dim is '65536', but must be a whole number from 2 to"),
+        ("source --head-dim -4", "--head-dim is '-4'"),
+        ("source --head-dim 64 --rotary-dim 128", "rotary_dim is 128"),
+        ("source --head-dim 64 --split 22,21,21", "--split is 22,21,21, but must add up to the 32"),
+        ("source --split 1,1,1,1,60", "--split has 5 axes"),
+        ("source --round-robin", "needs --split"),
+        ("source --dtype fp8", "--dtype is 'fp8', but must be fp16, bf16 or fp32"),
+        ("source --dtype fp16,bf16", "one kernel is shown at a time"),
+        ("source --arch sm_70", "--arch is 'sm_70', but must be sm_75 or later"),
+        ("source --arch hopper", "--arch is 'hopper'"),
+        ("source --emit ptx --emit cuda", "--emit is given 2 times"),
+        ("source --emit llvm", "must be one of cuda, ptx, cubin, sass"),
+        ("source --table angles --table-dtype complex64", "--table-dtype is 'complex64'"),
+        ("source --weight-dtype fp32", "needs --norm"),
+        ("source --interleaved --pairing half", "exclude each other"),
+        ("source --slots --backward", "has none"),
+        ("source --json", "needs --stats"),
+        ("source --kernel d128-half", "is not a kernel name"),
+        ("source --kernel x --dtype fp16", "--dtype does not go with --kernel"),
+        ("precompile --arch 90", "name the kernels"),
+        ("precompile --head-dim 64 --cache-dir --backward", "cache-dir"),
+        ("precompile --head-dim 64 --theta 5", "--theta needs --model"),
+        ("precompile --model config.json --slots", "--slots does not go with --model"),
+        ("precompile --model config.json --from x", "exclude each other"),
+        ("cache", "name an action"),
+        ("cache purne", "did you mean prune?"),
+        ("cache clear --older-than 3d", "goes only with prune"),
+        ("cache prune --older-than 3", "must be a time such as"),
+        ("cache prune --max-size -1", "must be a size such as"),
+        ("describe", "name a config.json"),
+        ("bench wan", "choose from wan-shard"),
+        ("bench --sweep head-dims", "did you mean head_dim?"),
+        ("bench --json --csv", "exclude each other"),
+        ("tune", "name a workload"),
+        ("tune decode --tokens 64..8", "--tokens is '8'"),
+        ("tune decode --block-size 100", "multiple of 32"),
+        ("tune decode --budget nan", "--budget is 'nan'"),
+        ("tune wan-norm-backward", "that would change bits"),
+    ],
+)
+def test_bad_usage_is_explained_and_does_nothing(cli, line, message):
+    assert message in cli.refusal(line)
+    assert not cli.cache.exists()
+
+
+def test_an_empty_value_is_not_the_default(cli):
+    cli("precompile --head-dim 64 --arch 90")
+    assert "--cache-dir" in cli.refusal("cache clear --cache-dir", "")
+    assert cli.names()
+
+
+def test_output_that_cannot_be_written_is_a_failure(cli):
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([PROGRAM, "source"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, "cannot write" in result.stderr) == (1, True)
+    assert "cannot write /dev/full" in cli.refusal("source -o /dev/full", status=1)
+
+
+def test_describe_reads_a_file_or_its_folder(cli):
+    (rope,) = cli.json("describe config.json")["ropes"]
+    expected = {"head_dim": 64, "rotary_dim": 64, "rotary_offset": 0, "interleaved": False}
+    expected |= {"split": [32], "theta": 5e5, "scaling": "none", "scale": 1.0}
+    assert {key: rope[key] for key in expected} == expected
+    header, row = (line.split() for line in cli("describe .").stdout.splitlines())
+    table = dict(zip(header, row, strict=True))
+    assert (table["head_dim"], table["pairing"], table["theta"]) == ("64", "half", "500000")
+    assert "llama" in cli("describe --list-types").stdout.split()
+
+
+def test_describe_takes_the_options_that_its_refusals_name(cli):
+    (cli.folder / "new.json").write_text(json.dumps({**LLAMA, "model_type": "novel"}))
+    message = cli.refusal("describe new.json", status=1)
+    assert all(word in message for word in ("novel", "--pairing", "--model-type"))
+    assert cli.json("describe new.json --model-type llama")["ropes"][0]["head_dim"] == 64
+    (rope,) = cli.json(
+        "describe new.json --pairing interleaved --head-dim 96 --rotary-dim 32 --rotary-offset 64 "
+        "--theta 1e6 --split 16,8,8 --round-robin --ladder shared --scaling",
+        '{"rope_type": "linear", "factor": 4}',
+    )["ropes"]
+    expected = {"interleaved": True, "head_dim": 96, "rotary_dim": 32, "rotary_offset": 64}
+    expected |= {"theta": 1e6, "split": [8, 4, 4], "axis_order": "round_robin", "ladder": "shared"}
+    assert {key: rope[key] for key in expected} == expected
+    assert rope["scaling"] == "linear"
+    assert "missing.json" in cli.refusal("describe missing.json", status=1)
