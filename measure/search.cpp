@@ -50,7 +50,10 @@ class Search {
   void attempt(const std::vector<Setting>& settings) {
     std::vector<std::size_t> round;
     for (const Setting& setting : settings) {
-      if (find(setting) != nullptr) continue;
+      const Plan& plan = experiment_.plan();
+      if (find(setting) != nullptr ||
+          !can_serve({plan.operation, setting.knobs}, plan.regime.load().heads))
+        continue;
       if (stop_()) {
         result.complete = false;
         break;

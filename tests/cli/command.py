@@ -4,6 +4,7 @@ import ctypes
 import ctypes.util
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -85,8 +86,7 @@ class Command:
 
 def operation_of(kernel):
     """A kernel's name without its knobs."""
-    words = kernel.split("-")
-    return "-".join(words[: -2 if words[-1].startswith("stream_") else -1])
+    return re.sub(r"-h\d.*", "", kernel)
 
 
 class _Hash(ctypes.Structure):

@@ -61,7 +61,7 @@ def test_the_sweep_sums_up_its_large_cases(gpu):
 
 
 def test_reader_compares_the_hints_in_use_with_none(gpu):
-    tune = "tune decode --heads-per-thread 1 --hints stream_loads --block-size 256"
+    tune = "tune decode --heads-per-thread 1 --hints stream_loads --block-size 128"
     gpu(tune, SCRIPTED_CUDA="stream_loads=-5")
     (row,) = gpu.json("bench decode --reader", SCRIPTED_CUDA="-sum-&after:loads=5")["results"]
     assert (row["hints"], row["met"]) == ("stream_loads", False)
@@ -89,7 +89,7 @@ def test_demo_without_a_gpu_compiles_and_caches(real):
 
 
 def test_demo_shows_each_step_on_a_gpu(gpu):
-    result = gpu("demo", SCRIPTED_CUDA="block:128=-2", ROPE_JIT_LOG="1")
+    result = gpu("demo", SCRIPTED_CUDA="block:64=-2", ROPE_JIT_LOG="1")
     lines = topics(result.stdout)
     assert [line.split(": ")[1] for line in result.stderr.splitlines()] == [
         "compiled",
@@ -97,7 +97,7 @@ def test_demo_shows_each_step_on_a_gpu(gpu):
         "cache hit",
     ]
     assert lines["Kernel"].startswith("d128-interleaved-bf16-grid-split22.21.21-complex.fp64")
-    assert lines["Block size"].startswith("128 threads, tuned")
+    assert lines["Block size"].startswith("64 threads, tuned")
     assert f"all {4680 * 12 * 128} elements" in lines["Error"]
     assert lines["Copy ratio"].startswith("1.250")
     assert {"Cold compile", "Cache hit"} <= lines.keys()

@@ -12,7 +12,7 @@ import pytest
 from command import NO_NVRTC, ROOT, operation_of
 
 # Few variants, since each is compiled for the CPU. The workload is that of CASE.
-TUNE = "tune decode --tokens 1 --heads-per-thread 1,2 --hints none,stream_loads"
+TUNE = "tune decode --tokens 1 --heads-per-thread 1,2 --hints keep_table,stream_loads"
 CASE = "bench --sweep tokens/1-in-place"
 
 
@@ -33,7 +33,7 @@ def test_the_winner_is_stored_and_the_runtime_uses_it(gpu):
     rules = {"SCRIPTED_CUDA": "-h2-stream_loads&block:64=-2"}
     report = gpu.json(TUNE, **rules)
     assert {setting(row) for row in report["results"]} == set(
-        itertools.product((1, 2), ("none", "stream_loads"), (64, 128, 256, 512))
+        itertools.product((1, 2), ("keep_table", "stream_loads"), (64, 128, 256, 512))
     )
     assert (report["complete"], report["stored"]) == (True, 1)
     assert winners(report) == [(2, "stream_loads", 64)]
@@ -49,7 +49,9 @@ def test_the_winner_is_stored_and_the_runtime_uses_it(gpu):
 
     # Once it is behind, the default takes its place.
     gpu(f"{TUNE} --budget 0", SCRIPTED_CUDA="block:64=5")
-    assert [record["block_size"] for record in gpu.entries("tuning")] == [256]
+    assert [record["block_size"] for record in gpu.entries("tuning")] == [
+        report["results"][0]["block_size"]
+    ]
 
 
 def test_a_gain_within_the_noise_keeps_the_default(gpu):
@@ -60,9 +62,9 @@ def test_a_gain_within_the_noise_keeps_the_default(gpu):
 
 
 def test_a_candidate_that_skips_work_never_wins(gpu):
-    report = gpu.json(TUNE, status=1, SCRIPTED_CUDA="block:64=skip,block:64=-9,block:128=-1")
+    report = gpu.json(TUNE, status=1, SCRIPTED_CUDA="block:64=skip,block:64=-9,block:512=-1")
     assert {row["block_size"] for row in report["results"] if row["status"] == "WRONG"} == {64}
-    assert winners(report)[0][2] == 128
+    assert winners(report)[0][2] == 512
 
 
 def test_nothing_is_tuned_where_the_default_is_wrong(gpu):
@@ -73,24 +75,22 @@ def test_nothing_is_tuned_where_the_default_is_wrong(gpu):
 
 def test_hints_that_slow_the_next_kernel_do_not_win(gpu):
     report = gpu.json(TUNE, SCRIPTED_CUDA="stream_loads=-3,-sum-&after:loads=4,block:64=-2")
-    assert winners(report)[0][1:] == ("none", 64)
+    assert winners(report)[0][1:] == ("keep_table", 64)
     assert "slows reader" in {row["status"] for row in report["results"]}
 
 
 def test_ctrl_c_keeps_what_is_finished(gpu):
-    line = "tune --positions ids,linear --table-dtype fp32 --heads-per-thread 1 --hints none"
-    rules = "block:128=-2,linear=interrupt"
+    line = "tune --positions ids,linear --table-dtype fp32 --heads-per-thread 1 --hints keep_table"
+    rules = "block:512=-2,linear=interrupt"
     result = gpu(f"{line} --tokens 1,2 --csv", status=130, SCRIPTED_CUDA=rules)
     rows = list(csv.DictReader(io.StringIO(result.stdout)))
     assert {row["tokens"] for row in rows} == {"1"}
     assert len([row for row in rows if "ids" in row["workload"]]) == 5
-    assert gpu.names("tuning") == {"d128-half-bf16-ids-cos_sin.fp32-w8-h1"}
+    assert gpu.names("tuning") == {"d128-half-bf16-ids-cos_sin.fp32-w8-h1-keep_table"}
 
 
 def test_a_model_is_tuned_over_a_range_of_tokens(gpu):
-    line = (
-        "tune --model config.json --tokens 2..6 --heads-per-thread 1 --hints none --block-size 64"
-    )
+    line = "tune --model config.json --tokens 2..6 --heads-per-thread 1 --hints keep_table --block-size 64"
     report = gpu.json(line, SCRIPTED_CUDA="per_channel&block:64=-1")
     cases = {(row["workload"], row["tokens"], row["bytes"]) for row in report["results"]}
     planned = gpu.json("precompile --model config.json --dry-run")["kernels"]
@@ -99,9 +99,11 @@ def test_a_model_is_tuned_over_a_range_of_tokens(gpu):
     assert report["stored"] == 3
 
 
-def test_a_block_size_that_the_problem_sets_is_not_swept(gpu):
-    line = "tune --norm across_heads --slots --tokens 1 --heads 2,2 --heads-per-thread 1"
+def test_only_what_a_norm_across_heads_allows_is_swept(gpu):
+    line = "tune --norm across_heads --slots --tokens 1 --heads 256 --heads-per-thread 1,2"
     rows = gpu.json(line)["results"]
+    # At two heads per thread, a token would need 1024 threads in one block.
+    assert {row["heads_per_thread"] for row in rows} == {1}
     assert {row["block_size"] for row in rows} == {None}
     assert len({row["hints"] for row in rows}) == 1
 
@@ -111,7 +113,7 @@ def test_a_block_size_that_the_problem_sets_is_not_swept(gpu):
     ["--head-map repeat --grouped --backward", "--split 22,21,21 --per-head --width 2"],
 )
 def test_tensors_are_made_to_suit_the_kernel(gpu, options):
-    line = f"tune {options} --tokens 3 --heads-per-thread 1 --hints none --block-size 256"
+    line = f"tune {options} --tokens 3 --heads-per-thread 1 --hints keep_table --block-size 128"
     result = gpu(f"{line} --json", ROPE_JIT_LOG="1")
     planned = gpu.json(f"precompile {options} --dry-run")["kernels"]
     tuned = json.loads(result.stdout)["results"]
