@@ -136,11 +136,13 @@ std::string type_aliases(const Operation& op) {
 }
 
 /// The templates that the type aliases need before them.
-std::vector<std::string> foundation_pieces(const Operation& op) {
+std::vector<std::string> foundation_pieces(const Spec& spec) {
+  const Operation& op = spec.operation;
   std::vector<std::string> pieces{"params.h"};
   if (op.norm != NormScope::none) pieces.emplace_back("norm_params.h");
   if (op.norm_backward) pieces.emplace_back("backward_params.h");
   pieces.emplace_back("memory.cuh");
+  if (spec.knobs.hints != CacheHints::none) pieces.emplace_back("keep.cuh");
   for (const DType dtype : used_dtypes(op))
     pieces.push_back(fmt::format("types/{}.cuh", name_of(dtype)));
   pieces.emplace_back("type_list.cuh");
@@ -184,7 +186,7 @@ std::string generate(const Spec& spec) {
   const auto append = [&](const std::vector<std::string>& pieces) {
     for (const std::string& piece : pieces) source.append("\n").append(template_text(piece));
   };
-  append(foundation_pieces(spec.operation));
+  append(foundation_pieces(spec));
   source.append("\n").append(type_aliases(spec.operation));
   append(kernel_pieces(spec.operation));
   return source;

@@ -31,7 +31,7 @@ int heads_per_thread(const Operation& operation, const Load& load) {
     const auto wanted = static_cast<std::uint8_t>(load.heads == 16 && many == 4 ? 3 : many);
     return can_serve({operation, {wanted}}, load.heads) ? wanted : 1;
   }
-  if (operation.norm_backward) return many;
+  if (operation.norm_backward) return many / 2;  // It loads two tensors.
   if (load.bytes <= kFewBytes || load.heads == 1) return 1;
   const bool registers_to_spare =
       operation.norm == NormScope::none && operation.head_map == HeadMap::same;

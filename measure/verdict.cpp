@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <future>
+#include <stdexcept>
 #include <thread>
 
 #include "base/dtype.hpp"
@@ -46,6 +47,7 @@ class Examiner {
       before_ = sample.buffers[i].bytes.data();
       after_ = results[i].data();
     }
+    if (after_ == nullptr) throw std::logic_error("an output lies in no written buffer");
   }
 
   /// `place` points into the sample. `where` gives its description, when one is needed.

@@ -15,7 +15,7 @@ static_assert(kernel::kTensorPlaces == kMaxTensors && kernel::kAxisPlaces == kMa
 
 constexpr std::int64_t kWarp = 32;
 constexpr kernel::u32 kNever = ~0U;
-constexpr std::uint32_t kBackwardBlockSize = 256;
+
 /// Where tokens are adjacent in memory and heads are not, threads take 2^3 tokens before the next
 /// heads.
 constexpr kernel::u32 kTileShift = 3;
@@ -62,7 +62,7 @@ Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, int bl
   const bool window_only = plan.regime.in_place && operation.norm == NormScope::none;
   kernel::Geometry& geometry = params.geometry;
   geometry.lanes = make_divisor(window_only ? lanes.rotary : lanes.threads);
-  launch_.block_size = operation.norm_backward ? kBackwardBlockSize : block_size;
+  launch_.block_size = operation.norm_backward ? kernel::kPerHeadBlockSize : block_size;
   launch_.shared_bytes = 0;
   deal_groups(knobs);
 

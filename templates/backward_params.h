@@ -15,6 +15,8 @@ struct BackwardParams {
   BackwardTensorParams tensors[kTensorPlaces];
 };
 
+constexpr int kPerHeadBlockSize = 256;
+
 // Floats of shared memory before a block's sums of the weight's gradient.
 constexpr u32 kWarpSumFloats = 64;
 

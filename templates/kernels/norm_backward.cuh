@@ -161,7 +161,9 @@ DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const Nor
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kMaxBlockSize)
+// Per head, three blocks to a multiprocessor were worth the registers that they cost.
+extern "C" __global__ void __launch_bounds__(kAcrossHeads ? kMaxBlockSize : kPerHeadBlockSize,
+                                             kAcrossHeads ? 1 : 3)
     rope(const __grid_constant__ Params p, const __grid_constant__ NormParams n,
          const __grid_constant__ BackwardParams b) {
   const u32 tensor = find_tensor(b.first_block, blockIdx.x);

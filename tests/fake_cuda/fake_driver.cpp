@@ -2,6 +2,7 @@
 #include <cuda.h>
 #pragma GCC visibility pop
 
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -56,7 +57,9 @@ Machine& machine() {
   return instance;
 }
 
-thread_local std::vector<CUcontext> context_stack;
+// No destructor, which would run before the exit handlers that still launch.
+thread_local std::array<CUcontext, 8> context_stack;
+thread_local std::size_t contexts = 0;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local double clock_microseconds = 0.0;
 
@@ -69,7 +72,7 @@ CUresult unsafe_call() {
 }
 
 CUresult enqueue(CUstream stream, std::function<void()> work) {
-  if (context_stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (contexts == 0) return CUDA_ERROR_INVALID_CONTEXT;
   if (stream != nullptr && stream->capture != nullptr) {
     stream->capture->nodes.push_back(std::move(work));
   } else {
@@ -127,18 +130,18 @@ CUresult retain_primary_context(CUcontext* context, CUdevice device) {
 }
 
 CUresult current_device(CUdevice* device) {
-  return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT
-                               : give(device, context_stack.back()->device);
+  return contexts == 0 ? CUDA_ERROR_INVALID_CONTEXT
+                       : give(device, context_stack[contexts - 1]->device);
 }
 
 CUresult push_context(CUcontext context) {
-  context_stack.push_back(context);
+  context_stack.at(contexts++) = context;
   return CUDA_SUCCESS;
 }
 
 CUresult pop_context(CUcontext* context) {
-  *context = context_stack.back();
-  context_stack.pop_back();
+  *context = context_stack[contexts - 1];
+  --contexts;
   return CUDA_SUCCESS;
 }
 
@@ -162,8 +165,8 @@ CUresult library_kernel(CUkernel* kernel, CUlibrary library, const char* name) {
 }
 
 CUresult kernel_function(CUfunction* function, CUkernel kernel) {
-  return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT
-                               : give(function, reinterpret_cast<CUfunction>(kernel));
+  return contexts == 0 ? CUDA_ERROR_INVALID_CONTEXT
+                       : give(function, reinterpret_cast<CUfunction>(kernel));
 }
 
 CUresult occupancy(int* blocks, CUfunction /*function*/, int /*block_size*/, size_t /*shared*/) {
@@ -309,7 +312,7 @@ Tally& tally() {
   return instance;
 }
 
-int current_device() { return context_stack.empty() ? -1 : context_stack.back()->device; }
+int current_device() { return contexts == 0 ? -1 : context_stack[contexts - 1]->device; }
 
 }  // namespace fake_cuda
 

@@ -11,7 +11,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 // The executor points this at the running thread, also after each switch between fibers.
 static thread_local ExecutorThread* current_thread;
