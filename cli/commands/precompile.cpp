@@ -83,7 +83,7 @@ std::vector<Choice> wanted_kernels(const Arguments& arguments, const Trial& tria
 }
 
 /// The runtime prefers what a tuning record names to the default variants.
-void add_tuned_variants(SpecSet& specs, std::vector<std::filesystem::path> directories) {
+void add_tuned_variants(SpecSet& specs, const std::vector<std::filesystem::path>& directories) {
   std::set<std::string> operations;
   for (const auto& [name, spec] : specs) operations.insert(name_of(spec.operation));
   for (const auto& directory : directories) {

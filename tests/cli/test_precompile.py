@@ -28,7 +28,7 @@ def test_lists_are_multiplied_out_and_what_is_there_is_skipped(cli):
     assert cli.json(line)["compiled"] == 1
 
 
-def test_real_nvrtc_compiles_in_parallel_without_touching_the_driver(real):
+def test_real_nvrtc_fills_a_new_directory_even_with_compiling_off(real):
     line = f"precompile --kernel {PLAIN}-h1 --arch 75,120 -j 2 --cache-dir made/here"
     result = real(line, ROPE_JIT_LOG="1", ROPE_JIT_COMPILE="off")
     assert result.stderr.count("compiled: ") == 2
