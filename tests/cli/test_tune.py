@@ -90,7 +90,8 @@ def test_ctrl_c_keeps_what_is_finished(gpu):
 
 
 def test_a_model_is_tuned_over_a_range_of_tokens(gpu):
-    line = "tune --model config.json --tokens 2..6 --heads-per-thread 1 --hints keep_table --block-size 64"
+    knobs = "--heads-per-thread 1 --hints keep_table --block-size 64"
+    line = f"tune --model config.json --tokens 2..6 {knobs}"
     report = gpu.json(line, SCRIPTED_CUDA="per_channel&block:64=-1")
     cases = {(row["workload"], row["tokens"], row["bytes"]) for row in report["results"]}
     planned = gpu.json("precompile --model config.json --dry-run")["kernels"]
