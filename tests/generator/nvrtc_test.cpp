@@ -1,0 +1,109 @@
+// The real NVRTC, which needs no GPU.
+
+#include "runtime/cuda/nvrtc.hpp"
+
+#include <gtest/gtest.h>
+
+#include "base/text.hpp"
+#include "generator/generate.hpp"
+#include "generator/name.hpp"
+#include "generator/variants.hpp"
+#include "tests/support/expect_error.hpp"
+#include "tests/support/random_workload.hpp"
+
+namespace ropejit::test {
+namespace {
+
+constexpr std::array kArchitectures{75, 80, 89, 90, 100, 120};
+
+const Nvrtc& real_nvrtc() {
+  static const Nvrtc nvrtc({});
+  return nvrtc;
+}
+
+std::vector<std::string_view> lines_with(std::string_view text, std::string_view word) {
+  std::vector<std::string_view> lines = split_text(text, '\n');
+  std::erase_if(lines,
+                [&](std::string_view line) { return line.find(word) == std::string_view::npos; });
+  return lines;
+}
+
+Compiled compile_and_check(const Spec& spec, int arch) {
+  Compiled compiled = real_nvrtc().compile(generate(spec), arch, true);
+  const std::string_view ptx = compiled.ptx;
+  EXPECT_TRUE(lines_with(compiled.log, "warning").empty()) << compiled.log;
+  EXPECT_TRUE(lines_with(ptx, "ld.global.nc").empty());
+  const std::size_t wait = ptx.find("griddepcontrol.wait");
+  EXPECT_EQ(wait != std::string_view::npos, arch >= 90);
+  if (arch >= 90) {
+    EXPECT_LT(wait, std::min({ptx.find("ld.global"), ptx.find("st.global"),
+                              ptx.find("prefetch.global")}));
+  }
+  return compiled;
+}
+
+void expect_no_spills(const Compiled& compiled) {
+  const auto reports = lines_with(compiled.log, "spill stores");
+  EXPECT_EQ(reports.empty(), compiled.cubin.empty());
+  for (const std::string_view report : reports) {
+    EXPECT_NE(report.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string_view::npos)
+        << report;
+  }
+}
+
+TEST(RealNvrtc, WorkloadsCompileWithoutSpillsAndWithWideAccesses) {
+  for (const Workload& workload : named_workloads()) {
+    const Spec spec = default_variants(workload.operation)[0];
+    SCOPED_TRACE(name_of(spec));
+    const Compiled compiled = compile_and_check(spec, 90);
+    expect_no_spills(compiled);
+    const auto wide = [&](std::string_view instruction) {
+      const auto lines = lines_with(compiled.ptx, instruction);
+      return std::count_if(lines.begin(), lines.end(), [&](std::string_view line) {
+        const bool eight_bytes = spec.operation.width == 4;
+        return line.find(eight_bytes ? ".v2." : ".v4.") != std::string_view::npos;
+      });
+    };
+    const int accesses = spec.knobs.heads_per_thread * lanes_of(spec.operation).parts;
+    EXPECT_GE(wide("ld.global"), accesses);
+    EXPECT_GE(wide("st.global"), accesses);
+  }
+}
+
+TEST(RealNvrtc, EveryArchitectureTakesEveryConversion) {
+  for (const int arch : kArchitectures) {
+    for (const char* name :
+         {"d128-interleaved-bf16-grid-split22.21.21-complex.fp64-w8",
+          "d64-half-fp16_by_bf16.fp16_to_e4m3_by_bf16-ids-frequencies.fp32-slots-head_norm-w8"}) {
+      SCOPED_TRACE(testing::Message() << name << " for sm_" << arch);
+      expect_no_spills(compile_and_check(default_variants(parse_operation(name))[0], arch));
+    }
+  }
+}
+
+TEST(RealNvrtc, RandomCombinationsCompile) {
+  for (std::uint32_t seed = 0; seed < 18; ++seed) {
+    Operation operation = RandomWorkload(seed).workload.operation;
+    operation.width = static_cast<std::uint8_t>(widest_access(operation));
+    const Spec spec = default_variants(operation).back();
+    SCOPED_TRACE(name_of(spec));
+    compile_and_check(spec, kArchitectures[seed % kArchitectures.size()]);
+  }
+}
+
+TEST(RealNvrtc, NewerGpuGetsPtxAndOlderOneAnError) {
+  const std::string source = generate({});
+  const Compiled compiled = real_nvrtc().compile(source, 990);
+  EXPECT_TRUE(compiled.cubin.empty());
+  EXPECT_NE(compiled.ptx.find(".entry rope"), std::string::npos);
+  EXPECT_TRUE(fails_with([&] { static_cast<void>(real_nvrtc().compile(source, 70)); },
+                         {"sm_70", "sm_75"}, ErrorCode::unsupported));
+}
+
+TEST(RealNvrtc, CompileErrorCarriesTheLog) {
+  EXPECT_TRUE(fails_with([] { static_cast<void>(real_nvrtc().compile("#error planted", 90)); },
+                         {"planted"}, ErrorCode::compile_failed));
+}
+
+}  // namespace
+}  // namespace ropejit::test

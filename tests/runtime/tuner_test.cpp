@@ -1,0 +1,161 @@
+#include <malloc.h>
+
+#include <thread>
+
+#include "generator/name.hpp"
+#include "runtime/cuda/resources.hpp"
+#include "tests/support/fake_gpu.hpp"
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" [[gnu::weak]] std::size_t __sanitizer_get_current_allocated_bytes();
+
+namespace ropejit::test {
+namespace {
+
+std::size_t bytes_in_use() {
+  return __sanitizer_get_current_allocated_bytes != nullptr
+             ? __sanitizer_get_current_allocated_bytes()
+             : mallinfo2().uordblks;
+}
+
+class Tuning : public FakeGpu {
+ protected:
+  Tuning() {
+    script.on_launch = [this](const fake_cuda::LaunchRecord& launch) { last = launch; };
+  }
+
+  /// Every other block size takes 10 microseconds.
+  void let_block_size_take(unsigned block_size, double microseconds) {
+    script.cost = [=](const auto& launch) {
+      return launch.block_size == block_size ? microseconds : 10.0;
+    };
+  }
+
+  /// Runs `action` while `stream` captures in global mode. False if that broke the capture.
+  static bool survives_capture(const WorkStream& stream, const std::function<void()>& action) {
+    const Driver& driver = stream.driver();
+    CUgraph graph = nullptr;
+    driver.begin_capture(stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+    action();
+    const CUresult result = driver.end_capture(stream.get(), &graph);
+    driver.destroy_graph(graph);
+    return result == CUDA_SUCCESS;
+  }
+
+  void store_record(const std::function<void(cache::TuningRecord&)>& change) {
+    Engine engine = new_engine();
+    const Plan plan = make_plan(resolve(Probe().call));
+    cache::TuningRecord record{name_of(plan.operation),
+                               "Fake GPU 90",
+                               plan.regime.layout_class(),
+                               plan.regime.size_log2,
+                               name_of(Spec{plan.operation, {2, CacheHints::stream_both}}),
+                               96,
+                               false};
+    change(record);
+    engine.cache().store(record);
+  }
+
+  fake_cuda::LaunchRecord last{};
+};
+
+TEST_F(Tuning, WinnerIsUsedAndStoredAndTheDataRotatedOnce) {
+  let_block_size_take(512, 5.0);
+  EXPECT_EQ(run_new_engine().launches, 1);
+  EXPECT_EQ(last.block_size, 512);
+  let_block_size_take(64, 1.0);
+  EXPECT_EQ(run_new_engine().tunings, 0);
+  EXPECT_EQ(last.block_size, 512);
+  EXPECT_EQ(tally.live_allocations, 0);
+}
+
+TEST_F(Tuning, DefaultStaysUnlessBeatenByMoreThanTheNoise) {
+  let_block_size_take(512, 9.95);
+  run_new_engine();
+  EXPECT_EQ(last.block_size, kDefaultBlockSize);
+}
+
+TEST_F(Tuning, WithoutMemoryTheDefaultRunsAndIsNotStored) {
+  script.out_of_memory = true;
+  EXPECT_EQ(run_new_engine().tunings, 0);
+  EXPECT_TRUE(cache.files(cache::kTuningSuffix).empty());
+}
+
+TEST_F(Tuning, SwitchedOffItStillUsesRecords) {
+  options.tune = false;
+  const int allocations = tally.allocations;
+  EXPECT_EQ(run_new_engine().tunings, 0);
+  EXPECT_EQ(tally.allocations, allocations);
+  store_record([](auto&) {});
+  run_new_engine();
+  EXPECT_EQ(last.block_size, 96);
+  EXPECT_TRUE(last.kernel.ends_with("-h2-stream_both"));
+  EXPECT_FALSE(last.dependent);
+}
+
+TEST_F(Tuning, RecordThatCannotBeFollowedGivesWayToTheDefault) {
+  options.tune = false;
+  run_new_engine();
+  const std::string usual = last.kernel;
+  const std::vector<std::function<void(cache::TuningRecord&)>> changes{
+      [](auto& record) { record.block_size = 4096; }, [](auto& record) { record.block_size = 33; },
+      [](auto& record) { record.kernel = "d64-half-bf16-linear-cos_sin.fp32-w8-h1"; },
+      [](auto& record) { record.kernel = "\"; #include </etc/passwd>"; },
+      [&](auto&) { options.compile = false; }};
+  for (const auto& change : changes) {
+    store_record(change);
+    run_new_engine();
+    EXPECT_EQ(last.kernel, usual);
+    EXPECT_EQ(last.block_size, kDefaultBlockSize);
+  }
+}
+
+TEST_F(Tuning, FirstCallInsideACaptureTunesOnlyLater) {
+  Engine engine = new_engine();
+  const WorkStream stream(engine.gpu_side().driver);
+  Probe captured;
+  EXPECT_TRUE(survives_capture(stream, [&] { captured.run(engine, stream.get()); }));
+  EXPECT_EQ(engine.statistics().tunings, 0);
+  EXPECT_TRUE(cache.files(cache::kTuningSuffix).empty());
+  EXPECT_TRUE(Probe().run(engine, stream.get()));
+  EXPECT_EQ(engine.statistics().tunings, 1);
+}
+
+TEST_F(Tuning, AnotherThreadsCaptureSurvives) {
+  Engine engine = new_engine();
+  const WorkStream stream(engine.gpu_side().driver);
+  EXPECT_TRUE(survives_capture(
+      stream, [&] { std::thread([&] { EXPECT_TRUE(Probe().run(engine)); }).join(); }));
+  EXPECT_EQ(engine.statistics().tunings, 1);
+}
+
+TEST_F(Tuning, LengthsAndStartFramesAddNoKernels) {
+  script.execute = false;
+  Engine engine = new_engine();
+  Probe probe(2000);
+  for (std::int64_t length = 1; length <= 2000; ++length) {
+    probe.call.tensors[0].input.shape[0] = probe.call.tensors[0].output.shape[0] = length;
+    probe.call.positions = Grid{.sizes = {length}, .origin = {length % 1000}};
+    probe.run(engine);
+  }
+  EXPECT_EQ(engine.statistics().compiles, 1);
+  EXPECT_EQ(engine.statistics().tunings, 11) << "one for each power of two from 1 to 1024";
+}
+
+TEST_F(Tuning, AMillionWarmCallsWaitForNothingAndKeepNoMemory) {
+  script = {.execute = false};
+  Engine engine = new_engine();
+  const Probe probe;
+  const Problem problem = resolve(probe.call);
+  engine.run(problem, nullptr);
+  const int waits = tally.synchronisations;
+  const int allocations = tally.allocations;
+  const std::size_t before = bytes_in_use();
+  for (int i = 0; i < 1'000'000; ++i) engine.run(problem, nullptr);
+  EXPECT_LE(bytes_in_use(), before);
+  EXPECT_EQ(tally.synchronisations, waits);
+  EXPECT_EQ(tally.allocations, allocations);
+}
+
+}  // namespace
+}  // namespace ropejit::test
