@@ -90,12 +90,14 @@ std::string constants(const Spec& spec) {
   flag("kInterleaved", op.pairing == Pairing::interleaved);
   flag("kConjugate", op.conjugate);
   number("kAxes", op.axes);
-  std::string split = fmt::format("{}", op.axes == 1 ? op.rotary_dim / 2 : op.split[op.axes - 1]);
-  for (int a = op.axes - 2; a >= 0; --a)
-    split = fmt::format("axis == {} ? {} : {}", a, op.split[a], split);
-  text +=
-      fmt::format("__device__ constexpr int split(int{}) {{ return {}; }}  // Pairs per axis.\n",
-                  op.axes > 1 ? " axis" : " /*axis*/", split);
+  const std::string split =
+      op.axes == 1
+          ? std::to_string(op.rotary_dim / 2)
+          : fmt::format("{}", fmt::join(op.split.begin(), op.split.begin() + op.axes, ", "));
+  text += fmt::format(
+      "__device__ constexpr int split(int axis) {{\n  constexpr int kPairsPerAxis[] = {{{}}};\n  "
+      "return kPairsPerAxis[axis];\n}}\n",
+      split);
   if (op.table == TableKind::cos_sin || op.table == TableKind::angles) {
     flag("kTablePerChannel", op.per_channel);
   }

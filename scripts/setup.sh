@@ -72,6 +72,6 @@ install_python_packages() {
   make_venv
   cmp -s scripts/requirements.txt .venv/requirements.txt && return
   echo "Installing into .venv: $(grep -v '^#' scripts/requirements.txt | xargs)"
-  .venv/bin/pip install -q --no-compile -r scripts/requirements.txt
+  .venv/bin/pip install -q -r scripts/requirements.txt
   cp scripts/requirements.txt .venv/requirements.txt
 }

@@ -64,8 +64,10 @@ Function* nvrtc_symbol(void* handle, const char* name) {
 
 struct Nvrtc::Functions {
   void* handle;
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is a name being declared.
 #define ROPEJIT_MEMBER(member, symbol) \
   decltype(&(symbol)) member = nvrtc_symbol<decltype(symbol)>(handle, #symbol);
+  // NOLINTEND(bugprone-macro-parentheses)
   ROPEJIT_MEMBER(version, nvrtcVersion)
   ROPEJIT_MEMBER(error_text, nvrtcGetErrorString)
   ROPEJIT_MEMBER(count_architectures, nvrtcGetNumSupportedArchs)

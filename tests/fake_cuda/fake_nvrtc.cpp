@@ -10,7 +10,7 @@
 
 #include "tests/fake_cuda/fake_cuda.hpp"
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): these are NVRTC's
+// NOLINTBEGIN(readability-identifier-naming): these are NVRTC's
 // names.
 
 struct _nvrtcProgram {
@@ -89,4 +89,4 @@ nvrtcResult nvrtcGetCUBINSize(nvrtcProgram prog, size_t* cubinSizeRet) {
 }
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram prog, char* cubin) { return copy_image(prog, cubin); }
 
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming)

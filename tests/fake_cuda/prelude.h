@@ -5,7 +5,7 @@
 
 #include "executor_interface.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): these are CUDA's names.
+// NOLINTBEGIN(readability-identifier-naming): these are CUDA's names.
 
 #define __device__
 #define __global__
@@ -74,7 +74,7 @@ inline double __hiloint2double(int high, int low) {
       double, static_cast<unsigned long long>(high) << 32 | static_cast<unsigned>(low));
 }
 
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming)
 
 #define fma __builtin_fma
 #define fmaf __builtin_fmaf

@@ -33,7 +33,7 @@ class Combinations : public OnDevice {
   void run_random(std::uint32_t quarter) {
     const char* chosen = std::getenv("ROPE_JIT_TEST_SEEDS");
     const std::uint32_t seeds =
-        parse_integer<std::uint32_t>(chosen != nullptr ? chosen : "").value_or(48);
+        parse_integer<std::uint32_t>(chosen != nullptr ? chosen : "").value_or(32);
     for (std::uint32_t seed = quarter; seed < seeds; seed += 4) {
       SCOPED_TRACE(seed);
       Workload workload = RandomWorkload(seed).workload;

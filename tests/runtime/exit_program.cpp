@@ -20,7 +20,7 @@ void rotate() {
 
 }  // namespace
 
-int main() {
+int main() {  // NOLINT(bugprone-exception-escape): one that escapes fails the test.
   std::atexit(rotate);
   rotate();
   return probe[1] > 0.84F && probe[1] < 0.85F ? 0 : 1;

@@ -23,7 +23,7 @@ bool strikes(const char* call) {
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 ssize_t __real_write(int, const void*, size_t);
 ssize_t __real_read(int, void*, size_t);
@@ -49,7 +49,7 @@ int __wrap_close(int file) {
   return strikes("close") ? -1 : result;
 }
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming)
 
 namespace ropejit::test {
 namespace {

@@ -6,7 +6,7 @@
 #include "runtime/cuda/resources.hpp"
 #include "tests/support/fake_gpu.hpp"
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" [[gnu::weak]] std::size_t __sanitizer_get_current_allocated_bytes();
 
 namespace ropejit::test {
