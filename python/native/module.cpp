@@ -36,22 +36,10 @@ Runtime& runtime() {
   return *the_runtime;
 }
 
-/// In place, the unrotated parts of a fused tensor (such as v) need no pass over their memory.
-void drop_idle_parts(Call& call) {
-  decltype(call.tensors) busy;
-  for (const Operand& operand : call.tensors) {
-    if (operand.rotate) busy.push_back(operand);
-  }
-  if (!busy.empty()) call.tensors = busy;
-}
-
 nb::tuple run(const nb::tuple& tensors, const Keywords& keywords) {
   const PyTorch& torch = pytorch();
   nb::tuple outputs = choose_outputs(torch, tensors, keywords);
-  Call call = translate(torch, Access::memory, tensors, outputs, keywords);
-  if (keywords.has(Key::fused) && item_of(outputs, 0).is(item_of(tensors, 0))) {
-    drop_idle_parts(call);
-  }
+  const Call call = translate(torch, Access::memory, tensors, outputs, keywords);
   Runtime& engine = runtime();
   Stream stream = torch.current_stream(call.tensors[0].input.device);
   {

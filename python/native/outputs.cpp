@@ -10,10 +10,12 @@ nb::object new_output(const PyTorch& torch, nb::handle input, nb::handle dtype, 
   const auto layout = [&] {
     return keywords.has(Key::layout) ? to_text(keywords[Key::layout], "layout") : "bshd";
   };
-  const bool keeps_order =
-      !keywords.has(Key::out_layout) ||
-      (to_text(keywords[Key::out_layout], "out_layout") == layout() && torch.is_contiguous(input));
-  if (keeps_order && !heads.is_valid()) return torch.empty_like(input, dtype);
+  const bool any_order = !keywords.has(Key::out_layout);
+  if (!heads.is_valid() &&
+      (any_order || to_text(keywords[Key::out_layout], "out_layout") == layout())) {
+    if (nb::object output = torch.quick_empty_like(input, dtype); output.is_valid()) return output;
+    if (any_order || torch.is_contiguous(input)) return torch.empty_like(input, dtype);
+  }
   return torch.hook("new_output")(
       input, or_none(dtype), or_none(heads), or_none(keywords[Key::layout]),
       or_none(keywords[Key::out_layout]), or_none(keywords[Key::head_dim]));

@@ -90,6 +90,11 @@ PyTorch::PyTorch(nb::handle hooks) : hooks_(nb::borrow(hooks)) {
   tensor_type_ = torch.attr("Tensor");
   parameter_type_ = torch.attr("nn").attr("Parameter");
   empty_like_ = torch.attr("empty_like");
+  const nb::object quick = hook("quick_allocator")();
+  quick_allocator_ = nb::borrow(item_of(quick, 0));
+  current_gpu_ = nb::borrow(item_of(quick, 1));
+  dtype_type_ = torch.attr("dtype");
+  dtype_name_ = intern("dtype");
   is_grad_enabled_ = torch.attr("is_grad_enabled");
   increment_version_ = torch.attr("_C").attr("_increment_version");
   is_conj_ = tensor_type_.attr("is_conj");
@@ -99,7 +104,7 @@ PyTorch::PyTorch(nb::handle hooks) : hooks_(nb::borrow(hooks)) {
   forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
   requires_grad_name_ = intern("requires_grad");
   level_name_ = intern("_current_level");
-  dtype_keyword_ = nb::make_tuple(intern("dtype"));
+  dtype_keyword_ = nb::make_tuple(dtype_name_);
 }
 
 bool PyTorch::is_tensor(nb::handle value) const {
@@ -213,6 +218,39 @@ nb::object PyTorch::empty_like(nb::handle tensor, nb::handle dtype) const {
   const std::array<PyObject*, 2> arguments{tensor.ptr(), dtype.ptr()};
   return checked(PyObject_Vectorcall(empty_like_.ptr(), arguments.data(), 1,
                                      dtype.is_valid() ? dtype_keyword_.ptr() : nullptr));
+}
+
+nb::object PyTorch::quick_empty_like(nb::handle tensor, nb::handle dtype) const {
+  if (exchange_ == nullptr || quick_allocator_.is_none() || !is_exact_tensor(tensor)) return {};
+  if (dtype.is_valid() && !dtype.type().is(dtype_type_)) return {};
+  DLTensor view{};
+  if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return {};
+  }
+  if (view.device.device_type != kDLCUDA || view.data == nullptr) return {};
+  // With no function to ask, the process has a single GPU.
+  if (!current_gpu_.is_none() &&
+      PyLong_AsLong(checked(PyObject_CallNoArgs(current_gpu_.ptr())).ptr()) !=
+          view.device.device_id) {
+    return {};
+  }
+
+  const nb::object shape = checked(PyTuple_New(view.ndim));
+  const nb::object strides = checked(PyTuple_New(view.ndim));
+  std::int64_t stride = 1;
+  for (int dim = view.ndim - 1; dim >= 0; stride *= view.shape[dim--]) {
+    if (view.shape[dim] != 1 && view.strides[dim] != stride) return {};
+    PyTuple_SET_ITEM(shape.ptr(), dim,
+                     checked(PyLong_FromLongLong(view.shape[dim])).release().ptr());
+    PyTuple_SET_ITEM(strides.ptr(), dim, checked(PyLong_FromLongLong(stride)).release().ptr());
+  }
+  const nb::object type = dtype.is_valid()
+                              ? nb::borrow(dtype)
+                              : checked(PyObject_GetAttr(tensor.ptr(), dtype_name_.ptr()));
+  const std::array arguments{shape.ptr(), strides.ptr(), type.ptr()};
+  return checked(
+      PyObject_Vectorcall(quick_allocator_.ptr(), arguments.data(), arguments.size(), nullptr));
 }
 
 bool PyTorch::is_contiguous(nb::handle tensor) const {

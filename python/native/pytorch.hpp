@@ -41,6 +41,8 @@ class PyTorch {
 
   /// `dtype` may be null.
   [[nodiscard]] nb::object empty_like(nb::handle tensor, nb::handle dtype) const;
+  /// The same at half the cost, for a contiguous tensor on the current GPU. Null for any other.
+  [[nodiscard]] nb::object quick_empty_like(nb::handle tensor, nb::handle dtype) const;
   [[nodiscard]] bool is_contiguous(nb::handle tensor) const;
 
   /// Tells autograd that these tensors have new values.
@@ -60,6 +62,10 @@ class PyTorch {
   nb::object tensor_type_;
   nb::object parameter_type_;
   nb::object empty_like_;
+  nb::object quick_allocator_;  ///< None where this PyTorch has none.
+  nb::object current_gpu_;
+  nb::object dtype_type_;
+  nb::object dtype_name_;
   nb::object is_grad_enabled_;
   nb::object increment_version_;
   nb::object is_conj_;

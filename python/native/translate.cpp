@@ -228,7 +228,7 @@ class Translator {
   void split_fused() {
     SmallList<std::int64_t, kMaxTensors> parts;
     read_integers(Key::fused, parts);
-    const Operand whole = call_.tensors[0];
+    const struct { Tensor input, output; } whole{call_.tensors[0].input, call_.tensors[0].output};
     const Extents& shape = whole.input.shape;
     if (call_.tensors.size() != 1 || shape.size() < 3 || whole.output.shape != shape) {
       refuse("fused takes one tensor with heads, and an output of the same shape");
@@ -238,12 +238,13 @@ class Translator {
       refuse("fused is ({}), which does not add up to the {} heads of a tensor [{}]",
              fmt::join(parts, ", "), shape[dim], fmt::join(shape, ", "));
     };
-    call_.tensors = {};
     std::int64_t first = 0;
-    for (const std::int64_t heads : parts) {
+    for (std::size_t index = 0; index < parts.size(); ++index) {
+      const std::int64_t heads = parts[index];
       if (heads < 0 || heads > shape[dim] - first) refuse_parts();
-      call_.tensors.push_back(whole);
-      Operand& part = *(call_.tensors.end() - 1);
+      Operand& part = index == 0 ? call_.tensors[0] : call_.tensors.emplace_back();
+      part.input = whole.input;
+      part.output = whole.output;
       for (Tensor* tensor : {&part.input, &part.output}) {
         tensor->shape[dim] = heads;
         if (tensor->data == nullptr || heads == 0) continue;

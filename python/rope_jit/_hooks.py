@@ -26,6 +26,18 @@ def exchange_api() -> object:
     return getattr(Tensor, "__dlpack_c_exchange_api__", None)
 
 
+def quick_allocator() -> tuple[object, object]:
+    """Return the allocator of compiled code, which skips the dispatcher, or None.
+
+    It uses the current GPU, so with several GPUs this also returns a function that tells which.
+    """
+    guards = getattr(torch._C._dynamo, "guards", None)
+    # Unlike `torch.cuda.is_available`, counting leaves the process free to fork.
+    count = torch.cuda.device_count()
+    allocator = getattr(guards, "_empty_strided_cuda", None) if count > 0 else None
+    return allocator, torch._C._cuda_getDevice if count > 1 else None
+
+
 def describe(tensor: Tensor) -> Description | None:
     """Read a tensor without the exchange API. Unlike `__dlpack__`, this touches no stream."""
     if not (tensor.is_cuda or tensor.is_cpu):

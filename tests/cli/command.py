@@ -33,11 +33,11 @@ LLAMA = {
 
 
 def clean_environment():
-    """Without the user's settings, apart from where NVRTC is. Python finds the package."""
+    """Without the user's settings, but for where NVRTC and the build are."""
     variables = {
         name: value
         for name, value in os.environ.items()
-        if name == "ROPE_JIT_NVRTC" or not name.startswith("ROPE_JIT_")
+        if name in ("ROPE_JIT_NVRTC", "ROPE_JIT_BUILD_DIR") or not name.startswith("ROPE_JIT_")
     }
     paths = [*(Path(entry).resolve() for entry in sys.path if entry), BUILD / "python"]
     return variables | {

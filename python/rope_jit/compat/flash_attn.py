@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from rope_jit._apply import apply
+from rope_jit._apply import dispatch
 from rope_jit._operators import check_shapes
+from rope_jit._options import Options
 
 __all__ = ["apply_rotary", "apply_rotary_emb", "apply_rotary_emb_kv_", "apply_rotary_emb_qkv_"]
 
@@ -21,17 +22,17 @@ def apply_rotary(
     conjugate: bool = False,
 ) -> Tensor:
     """Rotate `x` [B, S, H, D], or [T, H, D] with `cu_seqlens`. `max_seqlen` is not needed."""
-    return apply(
-        x,
-        cos=cos,
-        sin=sin,
-        rotary_dim=2 * cos.shape[-1],
-        offset=seqlen_offsets,
-        cu_seqlens=cu_seqlens,
-        interleaved=interleaved,
-        inplace=inplace,
-        conjugate=conjugate,
-    )
+    options: Options = {
+        "cos": cos,
+        "sin": sin,
+        "rotary_dim": 2 * cos.shape[-1],
+        "offset": seqlen_offsets,
+        "cu_seqlens": cu_seqlens,
+        "interleaved": interleaved,
+        "inplace": inplace,
+        "conjugate": conjugate,
+    }
+    return dispatch((x,), options)[0]
 
 
 def apply_rotary_emb(
@@ -104,14 +105,14 @@ def _rotate_parts(
     interleaved: bool,
     offset: int | Tensor,
 ) -> Tensor:
-    return apply(
-        x,
-        fused=heads,
-        rotate=rotate,
-        cos=cos,
-        sin=sin,
-        rotary_dim=2 * cos.shape[-1],
-        offset=offset,
-        interleaved=interleaved,
-        inplace=True,
-    )
+    options: Options = {
+        "fused": heads,
+        "rotate": rotate,
+        "cos": cos,
+        "sin": sin,
+        "rotary_dim": 2 * cos.shape[-1],
+        "offset": offset,
+        "interleaved": interleaved,
+        "inplace": True,
+    }
+    return dispatch((x,), options)[0]

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rope_jit._apply import apply
+from rope_jit._apply import apply, dispatch
+from rope_jit._options import Options
 from rope_jit.compat._common import uploaded
 
 __all__ = ["causal_rope_apply", "causal_rope_apply_triton", "rope_apply", "rope_apply_triton"]
@@ -31,10 +32,14 @@ def causal_rope_apply(
     x: Tensor, grid_sizes: Tensor, freqs: Tensor, start_frame: int | Tensor = 0
 ) -> Tensor:
     """Rotate frames from `start_frame` on by the complex table `freqs` [M, D/2]."""
-    origin = (start_frame, 0, 0)
-    return apply(
-        x, table=freqs, grid=grid_sizes, origin=origin, interleaved=True, out_layout="bshd"
-    )
+    options: Options = {
+        "table": freqs,
+        "grid": grid_sizes,
+        "origin": (start_frame, 0, 0),
+        "interleaved": True,
+        "out_layout": "bshd",
+    }
+    return dispatch((x,), options)[0]
 
 
 def causal_rope_apply_triton(
@@ -56,13 +61,13 @@ def rope_apply_triton(
     """Rotate shard `sp_rank` by `freqs`, a pair (real, imag) of [M, D/2], and return fp32."""
     if sp_rank is not None and (sp_rank < 0 or (sp_size is not None and sp_rank >= sp_size)):
         raise ValueError(f"sp_rank is {sp_rank}, but must be from 0 to below sp_size {sp_size}")
-    return apply(
-        x,
-        cos=freqs[0],
-        sin=freqs[-1],
-        grid=grid_sizes,
-        token_offset=None if sp_rank is None else sp_rank * x.shape[1],
-        interleaved=True,
-        out_dtype=torch.float32,
-        out_layout="bshd",
-    )
+    options: Options = {
+        "cos": freqs[0],
+        "sin": freqs[-1],
+        "grid": grid_sizes,
+        "token_offset": None if sp_rank is None else sp_rank * x.shape[1],
+        "interleaved": True,
+        "out_dtype": torch.float32,
+        "out_layout": "bshd",
+    }
+    return dispatch((x,), options)[0]
