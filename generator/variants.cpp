@@ -10,7 +10,7 @@ namespace {
 // Below this, a call is over before it fills the GPU, and latency is all that counts.
 constexpr std::int64_t kFewBytes = std::int64_t{4} << 20;
 
-/// What a thread of a large call loads before it computes.
+/// The most that a thread of a large call loads before it computes.
 constexpr int kThreadBytes = 64;
 
 /// Coefficients that take long to find are better shared among more heads.
@@ -18,14 +18,13 @@ bool has_costly_coefficients(const Operation& operation) {
   const int entries = operation.table == TableKind::matrices || operation.per_channel ? 4 : 2;
   const bool wide =
       operation.table != TableKind::frequencies && entries * size_of(operation.table_dtype) >= 16;
-  return wide || operation.axis_order == AxisOrder::round_robin ||
-         operation.positions == PositionKind::packed;
+  return wide || operation.axis_order == AxisOrder::round_robin;
 }
 
 int heads_per_thread(const Operation& operation, const Load& load) {
   const int lane_bytes =
       lanes_of(operation).parts * operation.width * size_of(operation.types[0].input);
-  const int many = std::clamp(kThreadBytes / lane_bytes, 2, kMaxHeadsPerThread);
+  const int many = lane_bytes >= kThreadBytes / 2 ? 2 : 4;
   if (operation.norm == NormScope::across_heads) {
     // Twelve heads fill whole warps at three per thread, and waste a quarter of them at four.
     const auto wanted = static_cast<std::uint8_t>(load.heads == 16 && many == 4 ? 3 : many);
@@ -35,7 +34,7 @@ int heads_per_thread(const Operation& operation, const Load& load) {
   if (load.bytes <= kFewBytes || load.heads == 1) return 1;
   const bool registers_to_spare =
       operation.norm == NormScope::none && operation.head_map == HeadMap::same;
-  return registers_to_spare && has_costly_coefficients(operation) ? std::max(many, 4) : many;
+  return registers_to_spare && has_costly_coefficients(operation) ? 4 : many;
 }
 
 }  // namespace

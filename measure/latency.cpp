@@ -12,7 +12,7 @@ namespace {
 
 // Few enough that the driver's queue never fills, which would make the host wait for the GPU.
 constexpr int kCallsPerRound = 300;
-constexpr int kRounds = 21;
+constexpr int kRounds = 61;
 
 template <class Action>
 double microseconds_each(const WorkStream& stream, const Action& action) {

@@ -124,6 +124,12 @@ void sweep_types(Sweep& sweep, const char* pairing) {
 }
 
 void sweep_fusions(Sweep& sweep) {
+  Workload widened = workload_named("wan-shard");
+  widened.name = "fusion/wan-shard-fp32";
+  for (TensorTypes& types : widened.operation.types) types.output = DType::fp32;
+  widened.operation.width = 4;
+  widened.target = kWorstRatio;
+  sweep.add(widened);
   Workload sum = Sweep::make("fusion/split-qkv-backward",
                              "d128-half-conj-bf16-linear-angles.fp32-per_channel-sum", {32, 32, 32},
                              2, 2 * kUsualBytes);

@@ -15,6 +15,8 @@ constexpr std::int64_t kMostStandIns = 6;
 /// Zeros that stand for every table row, of up to 512 fp64 matrices, and for every index.
 constexpr std::int64_t kZeroBytes = 16 << 10;
 constexpr std::int64_t kScratchAlignment = 256;
+/// After the zeros come bytes of 1, which are a large number in either index type.
+constexpr std::int64_t kConstantBytes = kZeroBytes + kScratchAlignment;
 
 /// Makes `view` dense at `cursor`, and moves the cursor past it.
 void relocate(View& view, const Problem& problem, MemoryOrder order, char*& cursor) {
@@ -34,14 +36,25 @@ void relocate(View& view, const Problem& problem, MemoryOrder order, char*& curs
   cursor += round_up(token * problem.batch * problem.tokens, kScratchAlignment);
 }
 
-void point_at_zeros(Problem& problem, const char* zeros) {
+/// Every token must still rotate, or the trial would time a mere copy.
+void point_at_constants(Problem& problem, const char* zeros) {
   problem.table.first = problem.table.second = {.data = zeros};
   problem.table.matrix_row_stride = problem.table.matrix_column_stride = 0;
-  problem.placement.indices_on_host = false;
-  for (IndexView* index :
-       {&problem.placement.indices, &problem.placement.offsets, &problem.slots}) {
-    if (index->data != nullptr)
-      *index = {.data = zeros, .dtype = index->dtype, .items = index->items};
+  problem.table.rows = kMaxTokens;
+  Placement& placement = problem.placement;
+  if (placement.indices_on_host) {
+    placement.sizes.fill(kMaxTokens);
+    placement.indices = {};
+    placement.indices_on_host = false;
+  }
+  for (IndexView* index : {&placement.indices, &placement.offsets, &problem.slots}) {
+    if (index->data != nullptr) *index = {.data = zeros, .dtype = index->dtype};
+  }
+  if (placement.kind == PositionKind::grid && placement.indices.data != nullptr) {
+    placement.indices.data += kZeroBytes;
+  } else if (placement.kind == PositionKind::packed) {
+    placement.indices.items = 2;
+    placement.indices.item_stride = kZeroBytes;
   }
   for (Task& task : problem.tasks) {
     task.weight = task.scale_tensor = nullptr;
@@ -68,12 +81,14 @@ Rehearsal::Rehearsal(const WorkStream& stream, const Problem& problem, MemoryOrd
   const std::int64_t each = token_bytes * model.batch * model.tokens;
   const std::int64_t count = std::min(kScratchBytes / each, kMostStandIns);
   const std::int64_t bytes =
-      kZeroBytes + count * (each + 2 * std::int64_t{kMaxTensors} * kScratchAlignment);
+      kConstantBytes + count * (each + 2 * std::int64_t{kMaxTensors} * kScratchAlignment);
   memory_ = stream.allocate(bytes);
   stream.fill(memory_.get(), 0, bytes);
 
-  point_at_zeros(model, memory_.get());
-  char* cursor = memory_.get() + kZeroBytes;
+  stream.fill(memory_.get() + kZeroBytes, 1, kScratchAlignment);
+
+  point_at_constants(model, memory_.get());
+  char* cursor = memory_.get() + kConstantBytes;
   for (std::int64_t i = 0; i < count; ++i) {
     for (Task& task : model.tasks) {
       relocate(task.input, model, order, cursor);

@@ -89,9 +89,23 @@ DEVICE Packed<T, N> encode(const float* values) {
   return data;
 }
 
-DEVICE i64 load_index(const IndexParams& index, u32 axis, u32 sample, u32 item) {
-  const char* address = index.data + axis * index.axis + sample * index.sample + item * index.item;
-  return index.wide ? load_word<i64>(address) : load_word<int>(address);
+// One index for each of N axes. The loads are in flight together.
+template <int N>
+DEVICE void load_indices(const IndexParams& index, u32 sample, u32 item, i64* out) {
+  const char* address = index.data + sample * index.sample + item * index.item;
+  if (index.wide) {
+#pragma unroll
+    for (int a = 0; a < N; ++a) out[a] = load_word<i64>(address + a * index.axis);
+  } else {
+#pragma unroll
+    for (int a = 0; a < N; ++a) out[a] = load_word<int>(address + a * index.axis);
+  }
+}
+
+DEVICE i64 load_index(const IndexParams& index, u32 sample, u32 item) {
+  i64 value;
+  load_indices<1>(index, sample, item, &value);
+  return value;
 }
 
 // From sm_90 on a kernel may start while the one before it drains. Nothing may touch global memory

@@ -21,7 +21,8 @@ DEVICE void prefetch_tile(const TensorParams& tensor, const ViewParams& view, co
 template <class T>
 DEVICE void look_ahead(const Params& p, const TensorParams& tensor, const ViewParams& view,
                        const Work& work, const Lane& lane) {
-  if (work.token + p.geometry.ahead < p.positions.length) {
+  // With narrow accesses, a prefetch for each load costs more than it gains.
+  if (kWidth > 2 && work.token + p.geometry.ahead < p.positions.length) {
     prefetch_tile<T>(tensor, view, work, lane, p.geometry.ahead * view.token);
   }
 }

@@ -103,7 +103,7 @@ DEVICE Destination find_destination(const Params& p, const TensorParams& tensor,
   Destination to{true, token_offset(tensor.output, work.sample, work.token), 1.0F};
   if constexpr (kIndexedRows) {
     if (tensor.indexed && work.live) {
-      const i64 row = load_index(p.rows, 0, work.sample, work.token);
+      const i64 row = load_index(p.rows, work.sample, work.token);
       to.exists = static_cast<u64>(row) < tensor.capacity;
       const u32 inside = to.exists ? static_cast<u32>(row) : 0;
       const u32 page = divide(inside, tensor.page);

@@ -4,7 +4,9 @@
 #include <array>
 #include <cstddef>
 #include <initializer_list>
+#include <new>
 #include <string>
+#include <type_traits>
 
 #include "ropejit/error.hpp"
 
@@ -16,7 +18,7 @@ class SmallList {
  public:
   using value_type = T;
 
-  SmallList() = default;
+  SmallList() {}  // Clearing unused places would cost every call.
   SmallList(std::initializer_list<T> items) : SmallList(items.begin(), items.end()) {}
   template <std::input_iterator Iterator>
   SmallList(Iterator first, Iterator last) {
@@ -28,11 +30,8 @@ class SmallList {
 
   /// Appends a default item and returns it. Throws `Error` when the list is full.
   T& emplace_back() {
-    if (size_ == Capacity) {
-      throw Error(ErrorCode::invalid_argument,
-                  "this list holds at most " + std::to_string(Capacity) + " items");
-    }
-    return items_[size_++];
+    if (size_ == Capacity) overflow();
+    return *new (&items_[size_++]) T{};
   }
 
   [[nodiscard]] static constexpr std::size_t capacity() { return Capacity; }
@@ -50,7 +49,16 @@ class SmallList {
   }
 
  private:
-  std::array<T, Capacity> items_{};
+  static_assert(std::is_trivially_copyable_v<T>);
+
+  [[noreturn, gnu::cold, gnu::noinline]] static void overflow() {
+    throw Error(ErrorCode::invalid_argument,
+                "this list holds at most " + std::to_string(Capacity) + " items");
+  }
+
+  union {
+    std::array<T, Capacity> items_;
+  };
   std::size_t size_ = 0;
 };
 

@@ -1,9 +1,24 @@
 // ---- The kernel
 
+// Always true, like fetch_parameters. A call of few tokens is all latency, and branching on its
+// addresses has them worked out while the previous kernel still runs.
+template <class In, class Out>
+DEVICE bool find_addresses(const TensorParams& tensor, const Work& work, const Lane& lane) {
+  const auto first = [&](const ViewParams& view) {
+    return token_offset(view, work.sample, work.token);
+  };
+  const Cursor<In> from(tensor.input, first(tensor.input), tensor, work, lane, 1);
+  const Cursor<Out> to(tensor.output, first(tensor.output), tensor, work, lane, 1);
+  return (reinterpret_cast<u64>(from.start) & reinterpret_cast<u64>(to.start)) != ~0ULL;
+}
+
 template <class In, class Out>
 DEVICE void process(Types<In, Out> /*types*/, const Params& p, const TensorParams& tensor,
                     const Work& work) {
   const Lane lane = find_lane(work.lane);
+  if (kHeads == 1 && !find_addresses<In, Out>(tensor, work, lane)) return;
+  wait_for_previous_kernel();
+
   const Tile<In> tile = load_tile<In>(tensor, tensor.input, work, lane);
   look_ahead<In>(p, tensor, tensor.input, work, lane);
   Values sums[kHeads];
@@ -27,6 +42,5 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize) rope(const __grid_co
   const u32 tensor = find_tensor(p.geometry.first_group, work.head);
   work.head -= p.geometry.first_group[tensor];
   if (!work.live || !fetch_parameters(p, tensor)) return;
-  wait_for_previous_kernel();
   dispatch(TensorTypes{}, tensor, p, p.tensors[tensor], work);
 }

@@ -1,8 +1,7 @@
 // Splits `count` into coordinates, by sizes in device memory. False past the end of the grid.
 DEVICE bool unravel_by_indices(const IndexParams& sizes, u32 sample, u32 count, u32* steps) {
   i64 size[kAxes];
-#pragma unroll
-  for (int a = 0; a < kAxes; ++a) size[a] = load_index(sizes, a, sample, 0);
+  load_indices<kAxes>(sizes, sample, 0, size);
 #pragma unroll
   for (int a = kAxes - 1; a > 0; --a) {
     if (size[a] <= 0) return false;

@@ -1,5 +1,4 @@
-DEVICE Coordinate load_id(const IndexParams& ids, u32 axis, u32 sample, u32 token) {
-  const i64 bits = load_index(ids, axis, sample, token);
+DEVICE Coordinate decode_id(const IndexParams& ids, i64 bits) {
   if constexpr (kSameType<Coordinate, double>) {
     if (ids.real) {
       return ids.wide ? __longlong_as_double(bits) : __uint_as_float(static_cast<u32>(bits));
@@ -14,7 +13,9 @@ DEVICE Position locate(const Params& params, const Work& work) {
   u32 count;
   at.valid = count_token(p, work.token + p.token_offset, p.length, count);
   if (!at.valid) return at;
+  i64 ids[kAxes];
+  load_indices<kAxes>(p.indices, work.sample, count, ids);
 #pragma unroll
-  for (int a = 0; a < kAxes; ++a) at.axis[a] = load_id(p.indices, a, work.sample, count);
+  for (int a = 0; a < kAxes; ++a) at.axis[a] = decode_id(p.indices, ids[a]);
   return at;
 }

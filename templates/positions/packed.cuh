@@ -1,6 +1,6 @@
 // An entry of cu_seqlens, which counts the tokens of all context-parallel ranks.
 DEVICE u32 sequence_start(const PositionParams& p, u32 sequence) {
-  const i64 start = load_index(p.indices, 0, 0, sequence);
+  const i64 start = load_index(p.indices, 0, sequence);
   return start < 0 ? 0 : static_cast<u32>(start > 0x7fffffff ? 0x7fffffff : start);
 }
 

@@ -141,7 +141,7 @@ TEST_P(Faults, EmptyTensorsLaunchNothingAndStopNothing) {
   const Tensor none{nullptr, DType::fp32, {0, 4, 2}};
   apply({.tensors = {{none, none}},
          .coefficients = cos_sin({nullptr, DType::fp32, {0, 1}}, {nullptr, DType::fp32, {0, 1}})});
-  EXPECT_EQ(engine().statistics().launches, 0);
+  EXPECT_EQ(engine().statistics().launches + engine().statistics().compiles, 0);
   const Tensor q = probes({2, 1, 2});
   const Tensor k{nullptr, DType::fp32, {2, 0, 2}};
   apply({.tensors = {{k, k}, {q, q}, {k, k}}, .coefficients = rows(2)});
