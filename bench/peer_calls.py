@@ -106,7 +106,8 @@ def flashinfer(work: Workload):
 
     if work.memory == "fused" and work.norm == "across_heads" and work.start_frame == 0:
         return _flashinfer_wan(work)
-    if work.ids and work.split:
+    # Its vectors must divide half a head; at head_dim 72 it faults and takes the process with it.
+    if (work.ids and work.split) or work.head_dim % 16 != 0:
         return None
     if work.ids:
         cache, ids = torch.cat(work.cos_sin, 1).float(), work.coordinates[0]

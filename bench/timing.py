@@ -1,6 +1,7 @@
 """Times calls on a GPU: in a CUDA graph over buffers that no cache holds, and on the host."""
 
 import contextlib
+import gc
 import itertools
 import json
 import statistics
@@ -32,9 +33,22 @@ def buffer_sets(make: Callable[[], Sequence], moved_bytes: int) -> list[Sequence
     return [make() for _ in range(min(_MOST_SETS, int(_FOOTPRINT // moved_bytes) + 1))]
 
 
+def _settle() -> None:
+    """Free cached memory, which a capture would do anyway, and wait.
+
+    For a while after gigabytes are freed, every kernel runs up to a sixth slower.
+    """
+    torch.cuda.synchronize()
+    before = torch.cuda.memory_reserved()
+    gc.collect()
+    torch.cuda.empty_cache()
+    time.sleep((before - torch.cuda.memory_reserved()) / 50e9)
+
+
 def gpu_time(call: Callable, sets: list[Sequence]) -> float:
     """Return the median microseconds of `call(*buffers)`, replayed from a graph."""
     call(*sets[0])  # Compiles and tunes, which a capture would not.
+    _settle()
     launches, graph = max(_LAUNCHES, len(sets)), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         outputs = [call(*sets[index % len(sets)]) for index in range(launches)]
