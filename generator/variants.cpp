@@ -41,7 +41,10 @@ int heads_per_thread(const Operation& operation, const Load& load) {
 
 Knobs default_knobs(const Operation& operation, const Load& load) {
   // Streaming hints would slow the kernel that reads the output next.
-  return {static_cast<std::uint8_t>(heads_per_thread(operation, load)), CacheHints::keep_table};
+  // After the backward across heads, even keeping the table does.
+  const bool hinted = !operation.norm_backward || operation.norm != NormScope::across_heads;
+  return {static_cast<std::uint8_t>(heads_per_thread(operation, load)),
+          hinted ? CacheHints::keep_table : CacheHints::none};
 }
 
 std::vector<Spec> default_variants(const Operation& operation) {

@@ -18,6 +18,7 @@ namespace ropejit {
   X(device_attribute, cuDeviceGetAttribute, 2000)                    \
   X(device_name, cuDeviceGetName, 2000)                              \
   X(retain_primary_context, cuDevicePrimaryCtxRetain, 7000)          \
+  X(current_context, cuCtxGetCurrent, 4000)                          \
   X(current_device, cuCtxGetDevice, 2000)                            \
   X(push_context, cuCtxPushCurrent, 4000)                            \
   X(pop_context, cuCtxPopCurrent, 4000)                              \

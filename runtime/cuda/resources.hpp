@@ -16,8 +16,13 @@ namespace ropejit {
 class CurrentGpu {
  public:
   CurrentGpu(const Driver& driver, const Gpu& gpu) : driver_(driver) {
+    // Asking for the device of no context is an error, which compute-sanitizer would report.
+    CUcontext context = nullptr;
     CUdevice current = 0;
-    if (driver.current_device(&current) != CUDA_SUCCESS || current != gpu.handle) push(gpu);
+    driver.current_context(&context);
+    if (context == nullptr || driver.current_device(&current) != CUDA_SUCCESS ||
+        current != gpu.handle)
+      push(gpu);
   }
   ~CurrentGpu() {
     CUcontext popped = nullptr;

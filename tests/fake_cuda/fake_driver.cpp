@@ -129,6 +129,10 @@ CUresult retain_primary_context(CUcontext* context, CUdevice device) {
   return give(context, &machine().contexts.emplace_back(CUctx_st{device}));
 }
 
+CUresult current_context(CUcontext* context) {
+  return give(context, contexts == 0 ? nullptr : context_stack[contexts - 1]);
+}
+
 CUresult current_device(CUdevice* device) {
   return contexts == 0 ? CUDA_ERROR_INVALID_CONTEXT
                        : give(device, context_stack[contexts - 1]->device);
