@@ -14,6 +14,3 @@ if(NOT SKBUILD)
   get_filename_component(nvrtc_dir ${ROPEJIT_nvrtc_INCLUDE}/../lib ABSOLUTE)
   target_compile_definitions(ropejit_runtime PRIVATE ROPEJIT_NVRTC_DIR="${nvrtc_dir}")
 endif()
-
-# The driver's launch empties the instruction cache, so a warm call gains from short code.
-target_compile_options(ropejit_runtime PRIVATE $<$<CONFIG:Release>:-O2>)

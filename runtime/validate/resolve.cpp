@@ -36,7 +36,8 @@ void resolve_workspace(const Tensor& workspace, Arguments& arguments, Problem& p
 
 }  // namespace
 
-Problem resolve(const Call& call) {
+// Flattened, the names and dtype sets of the checks become constants, off the warm path.
+[[gnu::flatten]] Problem resolve(const Call& call) {
   Problem problem;
   problem.device = device_of(call);
   Arguments arguments(problem.device);
