@@ -10,9 +10,6 @@ namespace {
 // Below this, a call is over before it fills the GPU, and latency is all that counts.
 constexpr std::int64_t kFewBytes = std::int64_t{4} << 20;
 
-/// The most that a thread of a large call loads before it computes.
-constexpr int kThreadBytes = 64;
-
 /// Coefficients that take long to find are better shared among more heads.
 bool has_costly_coefficients(const Operation& operation) {
   const int entries = operation.table == TableKind::matrices || operation.per_channel ? 4 : 2;
@@ -24,7 +21,8 @@ bool has_costly_coefficients(const Operation& operation) {
 int heads_per_thread(const Operation& operation, const Load& load) {
   const int lane_bytes =
       lanes_of(operation).parts * operation.width * size_of(operation.types[0].input);
-  const int many = lane_bytes >= kThreadBytes / 2 ? 2 : 4;
+  // A thread of a large call loads up to 64 bytes before it computes.
+  const int many = lane_bytes >= 32 ? 2 : 4;
   if (operation.norm == NormScope::across_heads) {
     // Twelve heads fill whole warps at three per thread, and waste a quarter of them at four.
     const auto wanted = static_cast<std::uint8_t>(load.heads == 16 && many == 4 ? 3 : many);
@@ -52,8 +50,9 @@ std::vector<Spec> default_variants(const Operation& operation) {
   for (const std::int64_t bytes : {std::int64_t{1} << 40, std::int64_t{1}}) {
     for (const std::int64_t heads : {8, 16, 512, 1}) {
       const Spec spec{operation, default_knobs(operation, {bytes, heads})};
-      if (std::find(variants.begin(), variants.end(), spec) == variants.end())
+      if (std::find(variants.begin(), variants.end(), spec) == variants.end()) {
         variants.push_back(spec);
+      }
     }
   }
   return variants;

@@ -22,7 +22,6 @@ endfunction()
 add_subdirectory(fake_cuda)
 add_subdirectory(models)
 
-
 # Opens the fake and the real driver side by side, so it links neither.
 ropejit_test(kernels SHARDS 4 SOURCES kernels/combinations_test.cpp kernels/faults_test.cpp
              LINKS ropejit_measure)

@@ -45,8 +45,7 @@ namespace ropejit {
   X(allocate, cuMemAllocAsync, 11020)                                \
   X(free, cuMemFreeAsync, 11020)                                     \
   X(fill, cuMemsetD8Async, 3020)                                     \
-  X(copy, cuMemcpyAsync, 4000)                                       \
-  X(memory_info, cuMemGetInfo, 3020)
+  X(copy, cuMemcpyAsync, 4000)
 
 inline constexpr const char* kDriverLibrary = "libcuda.so.1";
 

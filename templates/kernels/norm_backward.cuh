@@ -12,8 +12,9 @@ DEVICE void accumulate(float* sums, const Lane& lane, const Values& values, floa
     const auto before = load<Fp32, kWidth>(address);
     float after[kWidth];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i)
+    for (int i = 0; i < kWidth; ++i) {
       after[i] = fmaf(values.at[part * kWidth + i], factor, before[i]);
+    }
     store(address, encode<Fp32, kWidth>(after));
   }
 }
@@ -26,10 +27,11 @@ constexpr int kSums = kAcrossHeads ? 1 : kHeads;
 
 // Successive tokens use the two halves of the scratch in turn, which saves a second barrier.
 DEVICE void complete_sums(float* squares, float* products, u32 parity) {
+  constexpr int kTogether = kAcrossHeads ? 32 : kLaneThreads;
 #pragma unroll
   for (int j = 0; j < kSums; ++j) {
-    squares[j] = sum_over < kAcrossHeads ? 32 : kLaneThreads > (squares[j]);
-    products[j] = sum_over < kAcrossHeads ? 32 : kLaneThreads > (products[j]);
+    squares[j] = sum_over<kTogether>(squares[j]);
+    products[j] = sum_over<kTogether>(products[j]);
   }
   if constexpr (kAcrossHeads) {
     float* const by_warp = shared_memory() + parity * (kWarpSumFloats / 2);
@@ -173,7 +175,6 @@ extern "C" __global__ void __launch_bounds__(kAcrossHeads ? kMaxBlockSize : kPer
 
   // Per head, the threads of each head in the block have sums of their own.
   const u32 copies = kAcrossHeads ? 1 : blockDim.x / kLaneThreads;
-
   float* const partials =
       back.partials ? back.partials + static_cast<u64>(block) * back.pitch : nullptr;
   float* const sums = kSumsAreShared ? shared_memory() + kWarpSumFloats : partials;

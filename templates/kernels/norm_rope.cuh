@@ -29,7 +29,6 @@ DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const Nor
   const u32 rounds = kManyRounds ? norm.rounds : 1;
 
   Tile<In> tile{};
-
   Rotation rotation{};
   float squares[kHeads] = {};
 #pragma unroll 1

@@ -296,10 +296,6 @@ CUresult copy(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream str
   });
 }
 
-CUresult memory_info(size_t* free_bytes, size_t* total_bytes) {
-  return give(free_bytes, *total_bytes = size_t{16} << 30);
-}
-
 }  // namespace api
 }  // namespace
 
