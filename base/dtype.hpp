@@ -53,7 +53,7 @@ class DTypeSet {
   }
 
   /// "fp16, bf16 or fp32"
-  [[nodiscard]] std::string text() const {
+  [[nodiscard, gnu::cold, gnu::noinline]] std::string text() const {
     std::string list;
     for (std::size_t i = 0; i < kDTypes.size(); ++i) {
       if (!has(static_cast<DType>(i))) continue;

@@ -15,7 +15,7 @@ namespace {
 // Far beyond any memory, and low enough that sums of a few such numbers cannot overflow.
 constexpr std::int64_t kMaxSpan = std::int64_t{1} << 56;
 
-std::string device_text(int device) {
+[[gnu::cold, gnu::noinline]] std::string device_text(int device) {
   return device == kHost ? "the host" : fmt::format("device {}", device);
 }
 

@@ -37,7 +37,7 @@ struct Array {
 
   [[nodiscard]] bool dense() const;
 
-  [[nodiscard]] std::string shape() const;
+  [[nodiscard, gnu::cold, gnu::noinline]] std::string shape() const;
 };
 
 /// Takes in the tensors of one call, with the checks that all of them need, and remembers them
