@@ -24,15 +24,7 @@ constexpr kernel::u32 kTileShift = 3;
 /// from the L2 cache again before it is used.
 constexpr std::int64_t kBytesAhead = 16 << 10;
 
-/// Halves of a head that share a 32-byte sector would ask for it twice, which costs more than it
-/// gains.
-bool halves_share_sectors(const Operation& op) {
-  return op.pairing == Pairing::half_split && op.rotary_dim == op.head_dim &&
-         op.norm == NormScope::none && op.rotary_dim / 2 * size_of(op.types[0].input) % 32 != 0;
-}
-
 kernel::u32 tokens_ahead(const Problem& problem, const Plan& plan, int multiprocessors) {
-  if (halves_share_sectors(plan.operation)) return to_u32(kMaxTokens);
   std::int64_t bytes = 0;
   for (const Task& task : problem.tasks) {
     bytes +=

@@ -80,6 +80,12 @@ DEVICE void store(char* address, const Packed<T, N>& data) {
   }
 }
 
+#ifdef __CUDA_ARCH__
+DEVICE void prefetch_line(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+#endif
+
 // Rounds N values to T.
 template <class T, int N>
 DEVICE Packed<T, N> encode(const float* values) {

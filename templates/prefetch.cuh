@@ -1,28 +1,35 @@
-// Starts the tile that lies `bytes` after a thread's own on its way into the L2 cache. Unlike a
-// load, that holds no registers.
-template <class T>
-DEVICE void prefetch_tile(const TensorParams& tensor, const ViewParams& view, const Work& work,
-                          const Lane& lane, i64 bytes, u32 member = 0) {
-  const Cursor<T> from(view, token_offset(view, work.sample, work.token), tensor, work, lane,
-                       kSumHeads ? tensor.fan : 1);
+// ---- Prefetching into the L2 cache, which unlike a load holds no registers
+
+// The kTeam threads that share a token's kHeads heads ask for each 128-byte line of kCount channels
+// once between them. To ask as they load, in narrow pieces, would cost more than it gains.
+template <class T, int kFirst = 0, int kCount = kHeadDim, int kTeam = kLanes>
+DEVICE void prefetch_heads(const TensorParams& tensor, const ViewParams& view, const Work& work,
+                           u32 token, u32 member = 0) {
+  constexpr int kLineChannels = 128 / T::kBytes;
+  constexpr u32 kLines = (kCount + kLineChannels - 1) / kLineChannels;
 #pragma unroll
-  for (int i = 0; i < kHeads * kParts; ++i) {
-    if (!has_head(tensor, work, i / kParts) || !lane.has[i % kParts]) continue;
-    [[maybe_unused]] const char* address =
-        from.at(i / kParts, member) + i % kParts * from.gap + bytes;
-#ifdef __CUDA_ARCH__
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
+  for (u32 first = 0; first < kHeads * kLines; first += kTeam) {
+    const u32 line = first + work.lane;
+    const int j = static_cast<int>(line / kLines);
+    if (j >= kHeads || !has_head(tensor, work, j)) continue;
+    Lane start{};
+    start.channel = kFirst + static_cast<int>(line % kLines) * kLineChannels;
+    const Cursor<T> from(view, token_offset(view, work.sample, token), tensor, work, start,
+                         kSumHeads ? tensor.fan : 1);
+    prefetch_line(from.at(j, member));
   }
 }
 
 // While a thread computes it has no load in flight, so memory would idle unless told what later
-// threads will want.
+// threads will want. One channel at a time, the instructions are the limit and not the memory.
 template <class T>
 DEVICE void look_ahead(const Params& p, const TensorParams& tensor, const ViewParams& view,
-                       const Work& work, const Lane& lane) {
-  // With narrow accesses, a prefetch for each load costs more than it gains.
-  if (kWidth > 2 && work.token + p.geometry.ahead < p.positions.length) {
-    prefetch_tile<T>(tensor, view, work, lane, p.geometry.ahead * view.token);
+                       const Work& work) {
+  const u32 token = work.token + p.geometry.ahead;
+  if (kWidth == 1 || token >= p.positions.length) return;
+  if (kRotaryLanes < kLanes && p.geometry.lanes.value < kLaneThreads) {  // In place: the window.
+    prefetch_heads<T, kRotaryOffset, kRotaryDim, kRotaryLanes>(tensor, view, work, token);
+  } else {
+    prefetch_heads<T>(tensor, view, work, token);
   }
 }

@@ -4,7 +4,7 @@ DEVICE void sum_members(const TensorParams& tensor, const Work& work, const Lane
                         const Tile<T>& tile, Values* sums) {
 #pragma unroll 1
   for (u32 member = 1; member < tensor.fan; ++member) {
-    prefetch_tile<T>(tensor, tensor.input, work, lane, 0, member);
+    prefetch_heads<T>(tensor, tensor.input, work, work.token, member);
   }
 #pragma unroll
   for (int j = 0; j < kHeads; ++j) sums[j] = decode(tile.head[j]);

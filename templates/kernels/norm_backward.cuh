@@ -66,8 +66,8 @@ DEVICE Terms<Out> find_terms(const Params& p, const NormParams& n, const ViewPar
   Terms<Out> terms;
   terms.x = load_tile<Out>(tensor, saved, work, lane);
   if constexpr (kAcrossHeads) {  // Per head, the registers that this takes cost more than it gains.
-    look_ahead<In>(p, tensor, tensor.input, work, lane);
-    look_ahead<Out>(p, tensor, saved, work, lane);
+    look_ahead<In>(p, tensor, tensor.input, work);
+    look_ahead<Out>(p, tensor, saved, work);
   }
   const Tile<Weight> weights = load_weights<Weight>(tensor, norm, work, lane);
   Rotation rotation = find_rotation(p, tensor, work, lane);
@@ -138,7 +138,7 @@ DEVICE void pass_on(const Params& p, u32 index, const Work& first) {
     const Work work = tile_of(tensor, first, turn / kLaneSteps, turn % kLaneSteps);
     const Lane lane = find_lane(work.lane);
     const Tile<In> tile = load_tile<In>(tensor, tensor.input, work, lane);
-    look_ahead<In>(p, tensor, tensor.input, work, lane);
+    look_ahead<In>(p, tensor, tensor.input, work);
 #pragma unroll
     for (int j = 0; j < kHeads; ++j) {
       if (!has_head(tensor, work, j)) break;

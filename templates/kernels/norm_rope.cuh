@@ -38,7 +38,7 @@ DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const Nor
       const Work work = tile_of(tensor, first, round, step);
       const Lane lane = find_lane(work.lane);
       tile = load_tile<In>(tensor, tensor.input, work, lane);
-      look_ahead<In>(p, tensor, tensor.input, work, lane);
+      look_ahead<In>(p, tensor, tensor.input, work);
       if (kLaneSteps == 1 && round == 0) rotation = find_rotation(p, tensor, work, lane);
 #pragma unroll
       for (int j = 0; j < kHeads; ++j) {

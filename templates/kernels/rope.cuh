@@ -20,7 +20,7 @@ DEVICE void process(Types<In, Out> /*types*/, const Params& p, const TensorParam
   wait_for_previous_kernel();
 
   const Tile<In> tile = load_tile<In>(tensor, tensor.input, work, lane);
-  look_ahead<In>(p, tensor, tensor.input, work, lane);
+  look_ahead<In>(p, tensor, tensor.input, work);
   Values sums[kHeads];
   if constexpr (kSumHeads) sum_members(tensor, work, lane, tile, sums);
   const Destination to = find_destination<Out>(p, tensor, work);

@@ -13,19 +13,20 @@ DEVICE Position locate(const Params& params, const Work& work) {
   // The last sequence that starts before `limit`. Each step of the search waits for memory, so it
   // takes few steps of many probes. The low word of an entry is enough to steer it.
   constexpr u32 kWays = 8;
+  const auto at_most_last = [&](u32 index) {
+    return index < p.sequences ? index : p.sequences - 1;
+  };
   u32 sequence = 0;
 #pragma unroll 1
-  for (u32 left = p.sequences; left > 1;) {
-    const u32 step = (left + kWays - 1) / kWays;
-    u32 skipped = 0;
+  for (u32 step = p.sequences; step > 1;) {
+    step = (step + kWays - 1) / kWays;
+    u32 passed = 0;
 #pragma unroll
     for (u32 way = 1; way < kWays; ++way) {
-      const u32 probe = way * step < left ? way * step : 0;
-      const u32 start = load_word<u32>(p.indices.data + (sequence + probe) * p.indices.item);
-      skipped = probe != 0 && start < limit ? probe : skipped;
+      const u32 probe = at_most_last(sequence + way * step);
+      passed += load_word<u32>(p.indices.data + probe * p.indices.item) < limit ? 1 : 0;
     }
-    sequence += skipped;
-    left = left - skipped < step ? left - skipped : step;
+    sequence = at_most_last(sequence + passed * step);
   }
 
   u32 start = sequence_start(p, sequence);

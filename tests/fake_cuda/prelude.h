@@ -41,6 +41,11 @@ void __stcs(T* address, T value) {
   *address = value;
 }
 
+// A GPU ignores a wrong address here, and is only slower for it. This way ASan reports it.
+inline void prefetch_line(const char* address) {
+  static_cast<void>(*static_cast<const volatile char*>(address));
+}
+
 inline float* shared_memory() { return current_thread->shared; }
 
 inline void __syncthreads() {

@@ -116,6 +116,23 @@ TEST_P(Combinations, EveryCandidateIsCompleteAndHasTheSameBits) {
   }
 }
 
+TEST_P(Combinations, LongCallsPrefetchOnlyTheirOwnTensors) {
+  Workload workload = scrambled("d200-r36-o164-half-bf16-linear-cos_sin.bf16-w2", {5, 2}, 40);
+  for (const bool in_place : {false, true}) {
+    workload.in_place = in_place;
+    run_and_judge(Sample(workload), {4}, kDefaultBlockSize);
+  }
+}
+
+TEST_P(Combinations, PackedTokensFindTheirSequenceAmongMany) {
+  Workload workload = scrambled("d2-half-fp32-packed-cos_sin.fp32-w1", {1}, 700);
+  for (const int sequences : {7, 8, 9, 63, 64, 65, 513, 4096}) {
+    workload.sequences = sequences;
+    ++workload.scramble;
+    run_and_judge(Sample(workload), {}, kDefaultBlockSize);
+  }
+}
+
 TEST_P(Combinations, NormAcrossMoreHeadsThanABlockHolds) {
   const Sample forward(
       scrambled("d128-interleaved-fp32_by_fp32-linear-cos_sin.fp32-token_norm-w4", {101, 3}, 2));
