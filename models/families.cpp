@@ -1,5 +1,7 @@
 #include "models/families.hpp"
 
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ropejit/model.hpp"
@@ -7,13 +9,13 @@
 namespace ropejit::models {
 namespace {
 
-constexpr const char* kFamilyRows =
+constexpr std::pair<std::string_view, std::string_view> kFamilyFiles[] = {
 #include "families.inc"
-    ;
+};
 
 const Json& families() {
   static const Json table = [] {
-    const Json rows = Json::parse(kFamilyRows, nullptr, true, /*ignore_comments=*/true);
+    const Json rows = Json::parse(kFamilyFiles[0].second, nullptr, true, /*ignore_comments=*/true);
     Json complete = rows;
     for (Json& row : complete) {
       for (const Json* base = &row; base->contains("@like");) {
