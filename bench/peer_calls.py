@@ -2,7 +2,8 @@
 
 A function takes a workload and returns a call from its tensors to its results, or None where the
 peer has no kernel for it. A peer works in place or not as it can, which moves the same bytes. On a
-grid peers are handed tables gathered per token; gathering by ids is part of their time.
+grid and for packed sequences, peers are handed tables gathered per token; gathering by ids is part
+of their time. For a backward they get the negated sines.
 """
 
 import functools
@@ -26,6 +27,10 @@ def token_tables(work: Workload, convert=lambda *tables: tables):
     return lambda: gathered
 
 
+def copy_of_v(work: Workload, v: torch.Tensor) -> torch.Tensor:
+    return v if work.inplace else v.contiguous()
+
+
 def after_norm(work: Workload, rotate):
     """Complete a rotation of q and k with PyTorch's norm before it, and its copy of v."""
 
@@ -33,16 +38,18 @@ def after_norm(work: Workload, rotate):
         rotated = tensors[:2]
         if work.norm:
             rotated = [work.normalise(x, w) for x, w in zip(rotated, work.weights, strict=True)]
-        return [*as_list(rotate(*rotated)), *(v.contiguous() for v in tensors[2:])]
+        return [*as_list(rotate(*rotated)), *(copy_of_v(work, v) for v in tensors[2:])]
 
-    return None if work.memory == "grouped" else call
+    # No peer repeats heads, converts, or starts its window past the first channel.
+    beyond = work.memory == "grouped" or work.out_dtype != work.dtype or work.rotary_offset
+    return None if beyond else call
 
 
 def in_pytorch(work: Workload):
     """Return the workload as a function of tensors and weights that overwrites nothing."""
     tables = token_tables(work)
     return lambda tensors, weights: [
-        y.bfloat16() if index < 2 else y.contiguous()
+        y.to(work.out_dtype) if index < 2 else copy_of_v(work, y)
         for index, y in enumerate(work.formula(tensors, weights, *tables(), torch.float32))
     ]
 
@@ -75,6 +82,8 @@ def _flash_attn_rotary():
 
 
 def flash_attn(work: Workload):
+    if work.head_dim > 256:
+        return None
     apply_rotary, tables = _flash_attn_rotary().apply_rotary, token_tables(work)
 
     def rotate(*tensors):
@@ -90,7 +99,7 @@ def flash_attn(work: Workload):
 def liger(work: Workload):
     from liger_kernel.ops.rope import rope_forward
 
-    if work.interleaved or len(work.heads) != 2:
+    if work.interleaved or len(work.heads) == 1 or work.rotary_dim != work.head_dim:
         return None
     tables = token_tables(work, lambda *tables: [work.by_channel(table)[None] for table in tables])
 
@@ -107,7 +116,9 @@ def flashinfer(work: Workload):
     if work.memory == "fused" and work.norm == "across_heads" and work.start_frame == 0:
         return _flashinfer_wan(work)
     # Its vectors must divide half a head; at head_dim 72 it faults and takes the process with it.
-    if (work.ids and work.split) or work.head_dim % 16 != 0:
+    if work.head_dim % 16 or work.rotary_dim % 16 or work.shift or work.dtype == torch.float32:
+        return None
+    if (work.ids and work.split) or work.layout == "bhsd" or sum(work.heads) == 1:
         return None
     if work.ids:
         cache, ids = torch.cat(work.cos_sin, 1).float(), work.coordinates[0]
@@ -119,7 +130,8 @@ def flashinfer(work: Workload):
     def rotate(*tensors):
         ordered = [x.transpose(0, 1) if work.layout == "sbhd" else x for x in tensors]
         flat = [x.view(len(ids), -1) for x in ordered]
-        q, k = flat if len(flat) == 2 else flat[0].chunk(2, 1)
+        border = work.heads[0] // 2 * work.head_dim
+        q, k = flat if len(flat) == 2 else flat[0].tensor_split([border], 1)
         apply_rope_with_cos_sin_cache_inplace(ids, q, k, work.head_dim, cache, not work.interleaved)
         return tensors
 

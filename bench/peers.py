@@ -1,7 +1,8 @@
 """Times rope-jit beside PyTorch and every installed peer, and checks each result against fp64.
 
-    python bench/peers.py [WORKLOAD ...] [--peers NAME,...] [--json FILE]
+    python bench/peers.py [--sweep] [WORKLOAD ...] [--peers NAME,...] [--json FILE]
 
+--sweep takes the groups and cases of `rope-jit bench --sweep`, and needs that command on the PATH.
 FlashInfer compiles its kernels with nvcc at their first use, which takes minutes. Times are in
 microseconds.
 """
@@ -10,6 +11,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib.metadata
 import math
 import sys
@@ -104,11 +106,16 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(table))
+    parser.add_argument("--sweep", action="store_true", help="run the sweep's cases instead")
     parser.add_argument("--peers", default=",".join(PEERS), help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
     arguments = parser.parse_args()
     peers = list(dict.fromkeys(["rope-jit", *arguments.peers.split(",")]))
-    for names, known in ((arguments.workloads, table), (peers, PEERS)):
+    chosen = arguments.workloads or list(table)
+    if arguments.sweep:
+        table = workloads.load_sweep(arguments.workloads)
+        chosen = list(table)
+    for names, known in ((chosen, table), (peers, PEERS)):
         if unknown := [name for name in names if name not in known]:
             parser.error(f"{unknown[0]} is not one of {', '.join(known)}")
 
@@ -119,11 +126,12 @@ def main() -> int:
         for package in filter(None, (PEERS[peer][1] for peer in peers)):
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 report.machine[package] = importlib.metadata.version(package)
-        # FlashInfer's Wan kernel knows no start frame, and no one's time depends on it.
-        met = [
-            compare(dataclasses.replace(table[name], start_frame=0), peers, report)
-            for name in arguments.workloads or table
-        ]
+        met = []
+        for name in chosen:
+            # FlashInfer's Wan kernel knows no start frame, and no one's time depends on it.
+            met.append(compare(dataclasses.replace(table[name], start_frame=0), peers, report))
+            if len(met) == 1:
+                gc.freeze()  # All peers are imported now, and collections need not search them.
     return int(not all(met))
 
 

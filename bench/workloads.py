@@ -1,8 +1,9 @@
-"""The workloads of workloads.json as tensors, as options of `apply`, and as plain PyTorch."""
+"""The workloads of `rope-jit bench` as tensors, as options of `apply`, and as plain PyTorch."""
 
 import json
 import math
 import re
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,7 +32,7 @@ ROUNDED_OFTEN = 2.0**-5
 
 @dataclass
 class Workload:
-    """Tensors are bf16, and always [B, S, H, D] as views, whatever their order in memory."""
+    """Tensors are always [B, S, H, D] as views, whatever their order in memory."""
 
     name: str
     tokens: int
@@ -39,18 +40,25 @@ class Workload:
     batch: int
     head_dim: int
     rotary_dim: int
+    rotary_offset: int
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    shift: int  # Elements by which each tensor is off its buffer's start.
     layout: str
     memory: str  # "separate", "fused" as QKV, or "grouped", with k and v to be repeated.
     interleaved: bool
     inplace: bool
     norm: str | None
-    backward: bool
+    conjugate: bool
+    backward: bool  # Of the norm and the rotation, through autograd.
     table: str
     table_dtype: str
     per_channel: bool
     rows: int
     split: Sequence[int] | None
+    round_robin: bool
     ids: bool
+    sequences: int | None  # Packed into the tokens.
     grid: Sequence[int] | None
     start_frame: int
     token_offset: int
@@ -62,20 +70,20 @@ class Workload:
 
     @property
     def moved_bytes(self) -> int:
-        written = 3 * self.heads[0] if self.memory == "grouped" else sum(self.heads)
+        read = sum(self.heads[:2] if self.inplace else self.heads)
+        written = 3 * self.heads[0] if self.memory == "grouped" else read
         # Beside each gradient, a backward reads the inputs of the norm.
-        saved = sum(self.heads[:2]) if self.backward else 0
-        return 2 * self.batch * self.tokens * self.head_dim * (sum(self.heads) + written + saved)
+        read += sum(self.heads[:2]) if self.backward else 0
+        per_channel = read * self.dtype.itemsize + written * self.out_dtype.itemsize
+        return self.batch * self.tokens * self.head_dim * per_channel
 
     def inputs(self) -> list[Tensor]:
         def random(*heads: int) -> Tensor:
-            outer = (
-                (self.tokens, self.batch) if self.layout == "sbhd" else (self.batch, self.tokens)
-            )
-            x = torch.randn(
-                *outer, *heads, self.head_dim, device=timing.DEVICE, dtype=torch.bfloat16
-            )
-            return x.transpose(0, 1) if self.layout == "sbhd" else x
+            sizes = {"b": self.batch, "s": self.tokens, "h": math.prod(heads), "d": self.head_dim}
+            count = self.shift + math.prod(sizes.values())
+            x = torch.randn(count, device=timing.DEVICE, dtype=self.dtype)[self.shift :]
+            x = x.view([sizes[letter] for letter in self.layout])
+            return x.permute([self.layout.index(letter) for letter in "bshd"]).unflatten(2, heads)
 
         if self.memory == "grouped":
             mixed = random(self.heads[1], self.heads[0] // self.heads[1] + 2)
@@ -108,10 +116,17 @@ class Workload:
 
     @cached_property
     def cos_sin(self) -> tuple[Tensor, Tensor]:
-        """[rows, pairs], with the values that the workload's table holds."""
+        """[rows, pairs], with the values that the workload's table holds, after `conjugate`."""
         computed = self.table in ("angles", "frequencies")
         dtype = torch.float64 if computed else DTYPES[self.table_dtype]
-        return self.angles.double().cos().to(dtype), self.angles.double().sin().to(dtype)
+        angles = -self.angles.double() if self.conjugate else self.angles.double()
+        return angles.cos().to(dtype), angles.sin().to(dtype)
+
+    @cached_property
+    def cu_seqlens(self) -> Tensor:
+        bounds = torch.randint(self.tokens + 1, (self.sequences + 1,)).sort().values
+        bounds[0], bounds[-1] = 0, self.tokens
+        return bounds.to(timing.DEVICE)
 
     @cached_property
     def coordinates(self) -> Tensor:
@@ -120,6 +135,8 @@ class Workload:
             shape = (len(self.split or [1]), self.tokens)
             return torch.randint(len(self.angles), shape, device=timing.DEVICE)
         tokens = torch.arange(self.tokens, device=timing.DEVICE) + self.token_offset
+        if self.sequences:
+            tokens -= self.cu_seqlens[:-1].repeat_interleave(self.cu_seqlens.diff())
         if self.grid is None:
             return tokens[None]
         _, height, width = self.grid
@@ -128,6 +145,12 @@ class Workload:
 
     def gather(self, table: Tensor) -> Tensor:
         """Return [tokens, pairs] of a table [rows, pairs]."""
+        if self.round_robin:
+            pair, axes = torch.arange(self.pairs, device=table.device), len(self.split)
+            axis = torch.zeros_like(pair)
+            for index, share in enumerate(self.split):
+                axis = torch.where((pair % axes == index) & (pair < axes * share), index, axis)
+            return table.gather(0, self.coordinates[axis].T)
         sections = table.split(list(self.split or [self.pairs]), 1)
         rows = [part[axis] for part, axis in zip(sections, self.coordinates, strict=True)]
         return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
@@ -138,6 +161,7 @@ class Workload:
     @cached_property
     def options(self) -> dict[str, object]:
         cos, sin = self.cos_sin
+        sin = -sin if self.conjugate else sin
         widen = self.by_channel if self.per_channel else lambda table: table
         options = {
             "cos_sin": lambda: {"cos": widen(cos), "sin": widen(sin)},
@@ -149,6 +173,12 @@ class Workload:
         }[self.table]()
         options |= {"rotary_dim": 2 * self.pairs, "interleaved": self.interleaved}
         options |= {"split": self.split, "norm": self.norm, "inplace": self.inplace}
+        options |= {"rotary_offset": self.rotary_offset, "round_robin": self.round_robin}
+        options["conjugate"] = self.conjugate
+        if self.out_dtype != self.dtype:
+            options["out_dtype"] = self.out_dtype
+        if self.sequences:
+            options["cu_seqlens"] = self.cu_seqlens
         if self.ids:
             options["positions"] = self.coordinates.squeeze(0)
         if self.grid:
@@ -173,16 +203,18 @@ class Workload:
     ) -> list[Tensor]:
         """The workload in PyTorch's operations on `dtype`, by tables [tokens, pairs]."""
         results = [x.flatten(2, -2) for x in tensors]
-        cos, sin, width = cos[:, None].to(dtype), sin[:, None].to(dtype), 2 * self.pairs
+        cos, sin = cos[:, None].to(dtype), sin[:, None].to(dtype)
+        start, end = self.rotary_offset, self.rotary_offset + self.rotary_dim
         for index, x in enumerate(results[:2]):
             x = self.normalise(x.to(dtype), weights[index]) if self.norm else x.to(dtype)
+            parts = [x[..., :start]] if start else []
             if self.interleaved:
-                a, b = x[..., 0:width:2], x[..., 1:width:2]
-                parts = [torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)]
+                a, b = x[..., start:end:2], x[..., start + 1 : end : 2]
+                parts += [torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)]
             else:
-                a, b = x[..., : self.pairs], x[..., self.pairs : width]
-                parts = [a * cos - b * sin, b * cos + a * sin]
-            parts += [x[..., width:]] if width < self.head_dim else []
+                a, b = x[..., start:end].chunk(2, -1)
+                parts += [a * cos - b * sin, b * cos + a * sin]
+            parts += [x[..., end:]] if end < self.head_dim else []
             results[index] = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         if self.memory == "grouped":
             repeats = self.heads[0] // self.heads[1]
@@ -213,36 +245,45 @@ def error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return worst
 
 
-def _read(row: dict) -> Workload:
+def _read(name: str, row: dict) -> Workload:
     """Most of a row is in its kernel's name, like d256-r64-interleaved-bf16-linear-angles.fp32."""
     words = row["kernel"].split("-")
 
     def find(pattern: str) -> str | None:
         return next((found[1] for word in words if (found := re.fullmatch(pattern, word))), None)
 
-    head_dim, split = int(find(r"d(\d+)")), find(r"split([\d.]+)")
+    head_dim, split = int(find(r"d(\d+)")), find(r"(?:split|robin)([\d.]+)")
     table, table_dtype = find(r"([a-z_]+\.(?:fp|bf)\d+)").split(".")
+    dtypes = find(r"((?:fp|bf)\d+(?:_to_\w+)?)(?:_by_\w+)?").split("_to_")
+    grid = row.get("grid") or [math.ceil(row["tokens"] / 256), 16, 16]
     packed = row.get("packed_table") and table == "cos_sin"
     return Workload(
-        name=row["name"],
+        name=name,
         tokens=row["tokens"],
         heads=row["heads"],
         batch=row.get("batch", 1),
         head_dim=head_dim,
         rotary_dim=int(find(r"r(\d+)") or head_dim),
+        rotary_offset=int(find(r"o(\d+)") or 0),
+        dtype=DTYPES[dtypes[0]],
+        out_dtype=DTYPES[dtypes[-1]],
+        shift=row.get("shift", 0),
         layout=row.get("layout", "bshd"),
         memory="grouped" if "repeat" in words else "fused" if row.get("fused") else "separate",
         interleaved="interleaved" in words,
         inplace=row.get("in_place", False),
         norm={"head": "per_head", "token": "across_heads", None: None}[find(r"(\w+)_norm")],
+        conjugate="conj" in words and "backward" not in words,
         backward="backward" in words,
         table="packed" if packed else table,
         table_dtype=table_dtype,
         per_channel="per_channel" in words,
-        rows=row.get("table_rows", row["tokens"]),
+        rows=row.get("table_rows") or max(row["tokens"], 16),
         split=split and [int(pairs) for pairs in split.split(".")],
+        round_robin=find(r"(robin)[\d.]+") is not None,
         ids="ids" in words,
-        grid=row.get("grid"),
+        sequences=row["sequences"] if "packed" in words else None,
+        grid=grid if "grid" in words else None,
         start_frame=row.get("offset", 0),
         token_offset=row.get("token_offset", 0),
         target=row.get("target", 0.0),
@@ -251,4 +292,18 @@ def _read(row: dict) -> Workload:
 
 def load() -> dict[str, Workload]:
     rows = json.loads(Path(__file__).with_name("workloads.json").read_text())
-    return {row["name"]: _read(row) for row in rows}
+    return {row["name"]: _read(row["name"], row) for row in rows}
+
+
+def load_sweep(names: Sequence[str] = ()) -> dict[str, Workload]:
+    """Return these groups or cases of the sweep, by default all but those that only rope-jit runs.
+
+    No peer fuses what the group `fusion` does, and `scale` outgrows the GPU in PyTorch's formula.
+    """
+    command = ["rope-jit", "bench", "--sweep", "--list", "--json", *names]
+    rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return {
+        row["workload"]: _read(row["workload"], row)
+        for row in rows["workloads"]
+        if not row["workload"].startswith(("fusion/", "scale/"))
+    }

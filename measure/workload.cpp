@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.hpp"
@@ -10,29 +12,37 @@
 namespace ropejit {
 namespace {
 
-Workload read_workload(const nlohmann::json& row) {
-  Workload workload;
-  const auto read = [&](const char* key, auto& field) { field = row.value(key, field); };
-  read("name", workload.name);
-  read("about", workload.about);
-  workload.operation = parse_operation(row.at("kernel").get<std::string>());
-  read("batch", workload.batch);
-  read("tokens", workload.tokens);
-  read("heads", workload.heads);
-  read("fan", workload.fan);
-  read("copied", workload.copied);
-  const std::string layout = row.value("layout", "bshd");
-  workload.layout = layout == "sbhd"   ? Layout::sbhd
-                    : layout == "bhsd" ? Layout::bhsd
-                                       : Layout::bshd;
-  read("in_place", workload.in_place);
-  read("fused", workload.fused);
-  read("grid", workload.grid);
-  read("offset", workload.offset);
-  read("token_offset", workload.token_offset);
-  read("table_rows", workload.table_rows);
-  read("packed_table", workload.packed_table);
-  read("target", workload.target);
+constexpr std::array<std::string_view, 3> kLayoutNames{"bshd", "bhsd", "sbhd"};
+
+/// The fields that a row of JSON holds as they are.
+template <class AnyWorkload, class Visit>
+void for_each_plain_field(AnyWorkload& workload, const Visit& visit) {
+  visit("about", workload.about);
+  visit("batch", workload.batch);
+  visit("tokens", workload.tokens);
+  visit("heads", workload.heads);
+  visit("fan", workload.fan);
+  visit("copied", workload.copied);
+  visit("in_place", workload.in_place);
+  visit("fused", workload.fused);
+  visit("grid", workload.grid);
+  visit("offset", workload.offset);
+  visit("token_offset", workload.token_offset);
+  visit("sequences", workload.sequences);
+  visit("table_rows", workload.table_rows);
+  visit("packed_table", workload.packed_table);
+  visit("shift", workload.shift);
+  visit("target", workload.target);
+}
+
+Workload read_workload(const nlohmann::ordered_json& row) {
+  Workload workload{.name = row.at("name").get<std::string>(),
+                    .operation = parse_operation(row.at("kernel").get<std::string>())};
+  const auto* const layout =
+      std::find(kLayoutNames.begin(), kLayoutNames.end(), row.value("layout", "bshd"));
+  workload.layout = static_cast<Layout>(layout - kLayoutNames.begin());
+  for_each_plain_field(workload,
+                       [&](const char* key, auto& field) { field = row.value(key, field); });
   return workload;
 }
 
@@ -44,11 +54,18 @@ const std::vector<Workload>& named_workloads() {
   };
   static const std::vector<Workload> workloads = [] {
     std::vector<Workload> all;
-    for (const auto& row : nlohmann::json::parse(kFiles[0].second))
+    for (const auto& row : nlohmann::ordered_json::parse(kFiles[0].second))
       all.push_back(read_workload(row));
     return all;
   }();
   return workloads;
+}
+
+nlohmann::ordered_json fields_of(const Workload& workload) {
+  nlohmann::ordered_json row{{"kernel", name_of(workload.operation)},
+                             {"layout", kLayoutNames[static_cast<int>(workload.layout)]}};
+  for_each_plain_field(workload, [&](const char* key, const auto& field) { row[key] = field; });
+  return row;
 }
 
 const Workload& workload_named(std::string_view name) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,6 +51,9 @@ struct Workload {
 
 /// The table of bench/workloads.json.
 const std::vector<Workload>& named_workloads();
+
+/// All but the name, as a row of that table.
+nlohmann::ordered_json fields_of(const Workload& workload);
 
 /// Throws `Error`, listing the names, for an unknown one.
 const Workload& workload_named(std::string_view name);

@@ -60,13 +60,17 @@ Json target_of(const Workload& workload) {
 void list_workloads(const std::vector<Workload>& workloads, Style style) {
   Json rows = Json::array();
   for (const Workload& workload : workloads) {
-    rows.push_back({{"workload", workload.name},
-                    {"about", workload.about},
-                    {"batch", workload.batch},
-                    {"tokens", workload.tokens},
-                    {"heads", workload.heads},
-                    {"target", target_of(workload)},
-                    {"kernel", name_of(workload.operation)}});
+    // These lead, since CSV columns keep their places.
+    Json row{{"workload", workload.name},
+             {"about", {}},
+             {"batch", {}},
+             {"tokens", {}},
+             {"heads", {}},
+             {"target", {}},
+             {"kernel", {}}};
+    row.update(fields_of(workload));
+    row["target"] = target_of(workload);
+    rows.push_back(row);
   }
   Table table(style, {{"workload", "workload"},
                       {"batch", "batch", 0},
