@@ -24,7 +24,15 @@ constexpr kernel::u32 kTileShift = 3;
 /// from the L2 cache again before it is used.
 constexpr std::int64_t kBytesAhead = 16 << 10;
 
+/// In place, channels outside the window are where they belong already.
+bool touches_window_only(const Plan& plan) {
+  const Operation& op = plan.operation;
+  return plan.regime.in_place && op.norm == NormScope::none && op.rotary_dim < op.head_dim;
+}
+
 kernel::u32 tokens_ahead(const Problem& problem, const Plan& plan, int multiprocessors) {
+  // A prefetch brings whole lines, with the channels around the window.
+  if (touches_window_only(plan)) return to_u32(kMaxTokens);
   std::int64_t bytes = 0;
   for (const Task& task : problem.tasks) {
     bytes +=
@@ -57,11 +65,9 @@ Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, int bl
     fill_tensor(problem.tasks[i], params.tensors[i]);
   if (params.positions.grid_per_sample != 0) samples_per_launch_ = kernel::kInlineSamples;
 
-  // In place, channels outside the window are where they belong already.
   const Lanes lanes = lanes_of(operation);
-  const bool window_only = plan.regime.in_place && operation.norm == NormScope::none;
   kernel::Geometry& geometry = params.geometry;
-  geometry.lanes = make_divisor(window_only ? lanes.rotary : lanes.threads);
+  geometry.lanes = make_divisor(touches_window_only(plan) ? lanes.rotary : lanes.threads);
   launch_.block_size = operation.norm_backward ? kernel::kPerHeadBlockSize : block_size;
   launch_.shared_bytes = 0;
   deal_groups(knobs);

@@ -1,19 +1,19 @@
 // ---- Prefetching into the L2 cache, which unlike a load holds no registers
 
-// The kTeam threads that share a token's kHeads heads ask for each 128-byte line of kCount channels
-// once between them. To ask as they load, in narrow pieces, would cost more than it gains.
-template <class T, int kFirst = 0, int kCount = kHeadDim, int kTeam = kLanes>
+// The lanes that share a token's kHeads heads ask for each 128-byte line of them once. To ask as
+// they load, in narrow pieces, would cost more than it gains.
+template <class T>
 DEVICE void prefetch_heads(const TensorParams& tensor, const ViewParams& view, const Work& work,
                            u32 token, u32 member = 0) {
   constexpr int kLineChannels = 128 / T::kBytes;
-  constexpr u32 kLines = (kCount + kLineChannels - 1) / kLineChannels;
+  constexpr u32 kLines = (kHeadDim + kLineChannels - 1) / kLineChannels;
 #pragma unroll
-  for (u32 first = 0; first < kHeads * kLines; first += kTeam) {
+  for (u32 first = 0; first < kHeads * kLines; first += kLanes) {
     const u32 line = first + work.lane;
     const int j = static_cast<int>(line / kLines);
     if (j >= kHeads || !has_head(tensor, work, j)) continue;
     Lane start{};
-    start.channel = kFirst + static_cast<int>(line % kLines) * kLineChannels;
+    start.channel = static_cast<int>(line % kLines) * kLineChannels;
     const Cursor<T> from(view, token_offset(view, work.sample, token), tensor, work, start,
                          kSumHeads ? tensor.fan : 1);
     prefetch_line(from.at(j, member));
@@ -26,10 +26,5 @@ template <class T>
 DEVICE void look_ahead(const Params& p, const TensorParams& tensor, const ViewParams& view,
                        const Work& work) {
   const u32 token = work.token + p.geometry.ahead;
-  if (kWidth == 1 || token >= p.positions.length) return;
-  if (kRotaryLanes < kLanes && p.geometry.lanes.value < kLaneThreads) {  // In place: the window.
-    prefetch_heads<T, kRotaryOffset, kRotaryDim, kRotaryLanes>(tensor, view, work, token);
-  } else {
-    prefetch_heads<T>(tensor, view, work, token);
-  }
+  if (kWidth > 1 && token < p.positions.length) prefetch_heads<T>(tensor, view, work, token);
 }

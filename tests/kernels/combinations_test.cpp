@@ -117,11 +117,8 @@ TEST_P(Combinations, EveryCandidateIsCompleteAndHasTheSameBits) {
 }
 
 TEST_P(Combinations, LongCallsPrefetchOnlyTheirOwnTensors) {
-  Workload workload = scrambled("d200-r36-o164-half-bf16-linear-cos_sin.bf16-w2", {5, 2}, 40);
-  for (const bool in_place : {false, true}) {
-    workload.in_place = in_place;
-    run_and_judge(Sample(workload), {4}, kDefaultBlockSize);
-  }
+  const Sample sample(scrambled("d200-r36-o164-half-bf16-linear-cos_sin.bf16-w2", {5, 2}, 40));
+  run_and_judge(sample, {4}, kDefaultBlockSize);
 }
 
 TEST_P(Combinations, PackedTokensFindTheirSequenceAmongMany) {
