@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/axes.hpp"
 #include "base/text.hpp"
 #include "cli/spelling.hpp"
 #include "generator/name.hpp"
@@ -31,18 +32,13 @@ void multiply(std::vector<Item>& items, const std::vector<Value>& values, const 
   items = std::move(products);
 }
 
-void set_split(Operation& op, const std::vector<std::int64_t>& split, bool round_robin) {
-  if (split.size() > kMaxAxes) {
-    misuse("--split has {} axes, but may have {} at most", split.size(), kMaxAxes);
-  }
-  const std::int64_t sum = std::accumulate(split.begin(), split.end(), std::int64_t{0});
-  const bool even = std::all_of(split.begin(), split.end(), [](auto n) { return n % 2 == 0; });
-  const bool in_channels = even && sum == op.rotary_dim;
-  if (!in_channels && 2 * sum != op.rotary_dim) {
+void set_split(Operation& op, const PerAxis& given, bool round_robin) {
+  const PerAxis split = in_pairs(given, op.rotary_dim);
+  if (2 * std::accumulate(split.begin(), split.end(), std::int64_t{0}) != op.rotary_dim) {
     misuse(
         "--split is {}, but must add up to the {} rotated pairs, or in even numbers to their {} "
         "channels; see --head-dim and --rotary-dim",
-        fmt::join(split, ","), op.rotary_dim / 2, op.rotary_dim);
+        fmt::join(given, ","), op.rotary_dim / 2, op.rotary_dim);
   }
   // As in a call, a split changes nothing where all axes have the same coordinate.
   if (split.size() == 1 || op.positions == PositionKind::linear ||
@@ -51,9 +47,7 @@ void set_split(Operation& op, const std::vector<std::int64_t>& split, bool round
   }
   op.axes = static_cast<std::uint8_t>(split.size());
   op.axis_order = round_robin ? AxisOrder::round_robin : AxisOrder::sections;
-  for (std::size_t a = 0; a < split.size(); ++a) {
-    op.split[a] = static_cast<std::uint16_t>(split[a] / (in_channels ? 2 : 1));
-  }
+  std::copy(split.begin(), split.end(), op.split.begin());
 }
 
 void vary_shape(std::vector<Operation>& ops, const Arguments& arguments) {
@@ -70,7 +64,7 @@ void vary_shape(std::vector<Operation>& ops, const Arguments& arguments) {
   multiply(ops, arguments.list("positions"), [](Operation& op, const std::string& word) {
     op.positions = read_choice<PositionKind>("positions", word, kPositionNames);
   });
-  const std::vector<std::int64_t> split = arguments.integers("split", 0, kMaxHeadDim);
+  const PerAxis split = given_split(arguments);
   if (split.empty()) {
     if (arguments.has("round-robin")) misuse("--round-robin needs --split");
     return;
@@ -256,15 +250,22 @@ std::vector<Choice> chosen_kernels(const Arguments& arguments) {
 }
 
 std::vector<Pairing> given_pairings(const Arguments& arguments) {
-  constexpr std::array<std::string_view, 2> kWords{"half", "interleaved"};
   arguments.allow_one_of({"pairing", "interleaved"});
   if (arguments.has("interleaved")) return {Pairing::interleaved};
   std::vector<Pairing> pairings;
   for (const std::string& word : arguments.list("pairing")) {
     const bool in_full = plain_word(word) == "half_split";
-    pairings.push_back(read_choice<Pairing>("pairing", in_full ? "half" : word, kWords));
+    pairings.push_back(read_choice<Pairing>("pairing", in_full ? "half" : word, kPairingNames));
   }
   return pairings;
+}
+
+PerAxis given_split(const Arguments& arguments) {
+  const std::vector<std::int64_t> split = arguments.integers("split", 0, kMaxHeadDim);
+  if (split.size() > kMaxAxes) {
+    misuse("--split has {} axes, but may have {} at most", split.size(), kMaxAxes);
+  }
+  return {split.begin(), split.end()};
 }
 
 std::vector<int> given_heads_per_thread(const Arguments& arguments) {

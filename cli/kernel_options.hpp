@@ -37,6 +37,7 @@ std::vector<Choice> chosen_kernels(const Arguments& arguments);
 
 /// Those of --pairing or --interleaved; empty without them.
 std::vector<Pairing> given_pairings(const Arguments& arguments);
+PerAxis given_split(const Arguments& arguments);
 std::vector<int> given_heads_per_thread(const Arguments& arguments);
 std::vector<CacheHints> given_hints(const Arguments& arguments);
 

@@ -18,11 +18,7 @@ RopeOptions corrections(const Arguments& arguments) {
   if (pairings.size() > 1) misuse("--pairing is a list, but a model has one");
   if (!pairings.empty()) options.pairing = pairings[0];
   if (const auto theta = arguments.text("theta")) options.theta = read_real("theta", *theta);
-  const std::vector<std::int64_t> split = arguments.integers("split", 0, kMaxHeadDim);
-  if (split.size() > kMaxAxes) {
-    misuse("--split has {} axes, but may have {} at most", split.size(), kMaxAxes);
-  }
-  options.split = {split.begin(), split.end()};
+  options.split = given_split(arguments);
   if (arguments.has("round-robin")) options.axis_order = AxisOrder::round_robin;
   if (const auto ladder = arguments.text("ladder")) {
     options.ladder = read_choice<Ladder>("ladder", *ladder, models::kLadderNames);

@@ -42,14 +42,12 @@ std::set<DType> used_dtypes(const Operation& op) {
 
 std::string launch_notes(const Operation& op) {
   if (op.norm_backward) {
-    return "// Launch rope(Params, NormParams, BackwardParams) on the blocks that BackwardParams "
-           "deals\n"
+    return "// Launch rope(Params, NormParams, BackwardParams) on the blocks that the last deals\n"
            "// out, then rope_weight_gradient(BackwardParams). Both use dynamic shared memory.\n";
   }
   if (op.norm == NormScope::across_heads) {
-    return "// Launch rope(Params, NormParams) with one block per token and tensor, of "
-           "kLaneThreads\n"
-           "// threads per group, and one float of dynamic shared memory per head.\n";
+    return "// Launch rope(Params, NormParams) with one block per token and tensor. It has\n"
+           "// kLaneThreads threads per group, and one float of dynamic shared memory per head.\n";
   }
   return fmt::format(
       "// Launch rope({}) on a one-dimensional grid of tokens * groups * lanes\n"

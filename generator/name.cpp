@@ -14,7 +14,6 @@ namespace {
 
 constexpr std::size_t kLongestName = 400;
 
-constexpr std::array<std::string_view, 2> kPairingNames{"half", "interleaved"};
 constexpr std::array<std::string_view, 2> kAxisOrderNames{"split", "robin"};
 constexpr std::array<std::string_view, 3> kHeadMapNames{"", "repeat", "sum"};
 constexpr std::array<std::string_view, 3> kNormNames{"", "head_norm", "token_norm"};

@@ -23,6 +23,7 @@
 
 namespace ropejit {
 
+inline constexpr std::array<std::string_view, 2> kPairingNames{"half", "interleaved"};
 inline constexpr std::array<std::string_view, 4> kPositionNames{"linear", "packed", "grid", "ids"};
 inline constexpr std::array<std::string_view, 5> kTableNames{"cos_sin", "complex", "angles",
                                                              "matrices", "frequencies"};

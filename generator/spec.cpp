@@ -6,6 +6,7 @@
 #include <bit>
 #include <numeric>
 
+#include "base/axes.hpp"
 #include "base/dtype.hpp"
 #include "base/fail.hpp"
 
@@ -115,14 +116,8 @@ int distinct_types(const Operation& operation) {
 }
 
 int axis_of_pair(const Operation& operation, int pair) {
-  if (operation.axis_order == AxisOrder::round_robin) {
-    const int axis = pair % operation.axes;
-    return pair < operation.axes * operation.split[axis] ? axis : 0;
-  }
-  int axis = 0;
-  while (axis + 1 < operation.axes && pair >= operation.split[axis])
-    pair -= operation.split[axis++];
-  return axis;
+  return static_cast<int>(
+      axis_of_pair(operation.split, operation.axes, operation.axis_order, pair));
 }
 
 Lanes lanes_of(const Operation& operation) {

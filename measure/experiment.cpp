@@ -100,8 +100,7 @@ Comparison Experiment::time(const std::vector<Launcher>& launchers, int replays)
 
 Comparison Experiment::compare(const std::vector<Launcher>& launchers, const Step& after_launch,
                                int replays) {
-  // The driver copies a fifth slower unless the size is a multiple of 4 KiB, which would flatter
-  // us.
+  // Sizes that are no multiple of 4 KiB are copied a fifth slower, which would flatter us.
   const std::int64_t half = bytes_ < (1 << 21) ? bytes_ / 2 : bytes_ / 2 / 4096 * 4096;
   // The copy cycles through as many sets as the launches do, and reads their random input.
   const std::int64_t pitch = round_up(half, 4096);

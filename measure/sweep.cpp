@@ -13,7 +13,6 @@ namespace {
 
 constexpr std::int64_t kUsualBytes = 100'000'000;
 constexpr double kWorstRatio = 0.90;
-constexpr std::array kPairings{"half", "interleaved"};
 
 class Sweep {
  public:
@@ -50,11 +49,11 @@ class Sweep {
   std::vector<Workload> workloads;
 };
 
-std::string plain(int head_dim, const char* pairing, std::string_view window = "") {
+std::string plain(int head_dim, std::string_view pairing, std::string_view window = "") {
   return fmt::format("d{}{}-{}-bf16-linear-cos_sin.bf16", head_dim, window, pairing);
 }
 
-void sweep_shapes(Sweep& sweep, const char* pairing) {
+void sweep_shapes(Sweep& sweep, std::string_view pairing) {
   for (const int head_dim : {32, 64, 72, 80, 96, 120, 128, 192, 256, 512}) {
     sweep.add_both_ways(
         Sweep::make(fmt::format("head_dim/{}-{}", head_dim, pairing), plain(head_dim, pairing)));
@@ -76,7 +75,7 @@ void sweep_shapes(Sweep& sweep, const char* pairing) {
   }
 }
 
-void sweep_layouts(Sweep& sweep, const char* pairing) {
+void sweep_layouts(Sweep& sweep, std::string_view pairing) {
   for (const int head_dim : {64, 128}) {
     const auto variant = [&](const char* name, std::vector<std::int64_t> heads = {32, 8},
                              std::int64_t bytes = kUsualBytes) {
@@ -107,7 +106,7 @@ void sweep_layouts(Sweep& sweep, const char* pairing) {
   sweep.add_both_ways(misaligned);
 }
 
-void sweep_types(Sweep& sweep, const char* pairing) {
+void sweep_types(Sweep& sweep, std::string_view pairing) {
   for (const char* types : {"fp16", "fp32", "bf16_to_fp32", "fp16_to_fp32"}) {
     sweep.add_both_ways(Sweep::make(fmt::format("dtype/{}-{}", types, pairing),
                                     fmt::format("d128-{}-{}-linear-cos_sin.fp32", pairing, types)));
@@ -151,7 +150,7 @@ void sweep_fusions(Sweep& sweep) {
 
 std::vector<Workload> sweep_workloads() {
   Sweep sweep;
-  for (const char* pairing : kPairings) {
+  for (const std::string_view pairing : kPairingNames) {
     sweep_shapes(sweep, pairing);
     sweep_layouts(sweep, pairing);
     sweep_types(sweep, pairing);

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.hpp"
@@ -11,8 +10,6 @@
 
 namespace ropejit {
 namespace {
-
-constexpr std::array<std::string_view, 3> kLayoutNames{"bshd", "bhsd", "sbhd"};
 
 /// The fields that a row of JSON holds as they are.
 template <class AnyWorkload, class Visit>

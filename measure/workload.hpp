@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -9,6 +10,8 @@
 #include "generator/spec.hpp"
 
 namespace ropejit {
+
+inline constexpr std::array<std::string_view, 3> kLayoutNames{"bshd", "bhsd", "sbhd"};
 
 /// A call to make up data for. bench/workloads.json uses these names as keys, with `kernel` for
 /// the operation's canonical name.

@@ -41,8 +41,7 @@ Encoding detect_encoding(std::string_view bytes) {
 }
 
 // Every name and value that matters is ASCII, so all else may become '?'. That reads any Unicode
-// encoding, and a Windows code page in some unrelated path too. A zero would end the parser's
-// input.
+// encoding, and a Windows code page in some unrelated path too. A zero would end the input.
 std::string to_ascii(std::string_view bytes) {
   const Encoding encoding = detect_encoding(bytes);
   std::string text;

@@ -6,6 +6,7 @@
 #include <numbers>
 #include <vector>
 
+#include "base/axes.hpp"
 #include "models/validate.hpp"
 #include "ropejit/model.hpp"
 
@@ -14,23 +15,12 @@ namespace {
 
 constexpr double kFullTurn = 2 * std::numbers::pi;
 
-std::size_t axis_of_pair(const RopeDescription& rope, std::int64_t pair) {
-  const auto axes = static_cast<std::int64_t>(rope.split.size());
-  if (rope.axis_order == AxisOrder::round_robin) {
-    const auto axis = static_cast<std::size_t>(pair % axes);
-    return pair < axes * rope.split[axis] ? axis : 0;
-  }
-  std::size_t axis = 0;
-  while (pair >= rope.split[axis]) pair -= rope.split[axis++];
-  return axis;
-}
-
 std::vector<double> unscaled_frequencies(const RopeDescription& rope) {
   const std::int64_t pairs = rope.rotary_dim / 2;
   std::array<std::size_t, kMaxAxes> seen{};
   std::vector<double> frequencies;
   for (std::int64_t pair = 0; pair < pairs; ++pair) {
-    const std::size_t axis = axis_of_pair(rope, pair);
+    const std::size_t axis = axis_of_pair(rope.split, rope.split.size(), rope.axis_order, pair);
     const std::size_t within_axis = seen.at(axis)++;
     double rung = static_cast<double>(pair) / static_cast<double>(pairs);
     if (rope.ladder == Ladder::per_axis) {

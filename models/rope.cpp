@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <numeric>
 #include <vector>
 
+#include "base/axes.hpp"
 #include "base/fail.hpp"
 #include "models/option.hpp"
 #include "models/scaling.hpp"
@@ -86,17 +86,6 @@ PerAxis read_axis_list(const Field& list) {
   }
   PerAxis sizes;
   for (const Field& size : elements) sizes.push_back(size.integer(0));
-  return sizes;
-}
-
-// `sizes` in pairs, if they count the channels of `rotary_dim`; otherwise as they are.
-PerAxis in_pairs(PerAxis sizes, std::int64_t rotary_dim) {
-  const bool even = std::all_of(sizes.begin(), sizes.end(), [](std::int64_t size) {
-    return size >= 0 && size <= kMaxHeadDim && size % 2 == 0;
-  });
-  if (even && std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}) == rotary_dim) {
-    for (std::int64_t& size : sizes) size /= 2;
-  }
   return sizes;
 }
 

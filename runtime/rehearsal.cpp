@@ -84,7 +84,6 @@ Rehearsal::Rehearsal(const WorkStream& stream, const Problem& problem, MemoryOrd
       kConstantBytes + count * (each + 2 * std::int64_t{kMaxTensors} * kScratchAlignment);
   memory_ = stream.allocate(bytes);
   stream.fill(memory_.get(), 0, bytes);
-
   stream.fill(memory_.get() + kZeroBytes, 1, kScratchAlignment);
 
   point_at_constants(model, memory_.get());

@@ -263,11 +263,10 @@ Command bench_command() {
       .operands = "[WORKLOAD...]",
       .most_operands = kAnyNumber,
       .about =
-          "Runs the workloads, by default all, as a caller would get them. The copy ratio is the "
-          "time\n"
-          "of a device copy of as many bytes over ours. Targets are those for an H100: a missed "
-          "one\n"
-          "is shown, and only a wrong result or an error is a failure.",
+          "Runs the workloads, by default all, as a caller would get them. The copy ratio\n"
+          "is the time of a device copy of as many bytes over ours. Targets are those for\n"
+          "an H100: a missed one is shown, and only a wrong result or an error is a\n"
+          "failure.",
       .examples =
           "rope-jit bench --list\n"
           "rope-jit bench wan-causal decode --json\n"

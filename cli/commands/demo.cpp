@@ -114,16 +114,15 @@ int run_demo(const Arguments& arguments) {
 }  // namespace
 
 Command demo_command() {
-  return {
-      .name = "demo",
-      .summary = "compile, cache, tune, check and time one kernel",
-      .about =
-          "Rotates a chunk of causal Wan with Wan's frequency table, and shows each step. It uses "
-          "a\n"
-          "temporary cache and leaves yours alone. With no GPU it compiles and caches for sm_90.",
-      .examples = "rope-jit demo",
-      .options = {{"Options", {kDeviceOption}}},
-      .run = run_demo};
+  return {.name = "demo",
+          .summary = "compile, cache, tune, check and time one kernel",
+          .about =
+              "Rotates a chunk of causal Wan with Wan's frequency table, and shows each step.\n"
+              "It uses a temporary cache and leaves yours alone. With no GPU it compiles and\n"
+              "caches for sm_90.",
+          .examples = "rope-jit demo",
+          .options = {{"Options", {kDeviceOption}}},
+          .run = run_demo};
 }
 
 }  // namespace ropejit::cli

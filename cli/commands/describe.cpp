@@ -58,10 +58,9 @@ Command describe_command() {
       .operands = "PATH",
       .most_operands = 1,
       .about =
-          "Reads a transformers, diffusers or Wan config, or the folder that holds it, and shows "
-          "each\n"
-          "RoPE, the main tower first. Options override what the config says of the main tower;\n"
-          "their defaults are the config's. Splits are shown in pairs.",
+          "Reads a transformers, diffusers or Wan config, or the folder that holds it, and\n"
+          "shows each RoPE, the main tower first. Options override what the config says of\n"
+          "the main tower; their defaults are the config's. Splits are shown in pairs.",
       .examples =
           "rope-jit describe config.json\n"
           "rope-jit describe config.json --model-type llama --theta 5e5 --json",

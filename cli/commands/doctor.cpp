@@ -178,9 +178,9 @@ Command doctor_command() {
   return {.name = "doctor",
           .summary = "check the driver, NVRTC, GPUs and cache, and say how to mend them",
           .about =
-              "Shows what rope-jit finds on this machine, and runs one checked kernel where it "
-              "can. It\n"
-              "fails if a job with these settings would be held up, and changes nothing.",
+              "Shows what rope-jit finds on this machine, and runs one checked kernel where it\n"
+              "can. It fails if a job with these settings would be held up, and changes\n"
+              "nothing.",
           .examples =
               "rope-jit doctor\n"
               "ROPE_JIT_COMPILE=off rope-jit doctor --cache-dir kernels --json",

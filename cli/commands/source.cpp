@@ -126,9 +126,8 @@ Command source_command() {
       .name = "source",
       .summary = "show a kernel as CUDA, PTX, cubin or SASS, or its registers and accesses",
       .about =
-          "Shows one kernel: unless knobs are named, the variant for large calls. It needs no "
-          "GPU.\n"
-          "With --stats alone it compares all variants, and the options take lists.",
+          "Shows one kernel: unless knobs are named, the variant for large calls. It needs\n"
+          "no GPU. With --stats alone it compares all variants, and the options take lists.",
       .examples =
           "rope-jit source --head-dim 128 --split 22,21,21 --interleaved --conjugate --dtype bf16\n"
           "rope-jit source --norm per_head --positions ids --emit ptx --arch sm_90 -o rope.ptx\n"

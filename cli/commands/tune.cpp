@@ -1,131 +1,21 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "base/fail.hpp"
 #include "base/log.hpp"
-#include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/kernel_options.hpp"
 #include "cli/machine.hpp"
 #include "cli/model_options.hpp"
 #include "cli/process.hpp"
 #include "cli/spelling.hpp"
-#include "generator/generate.hpp"
+#include "cli/tuning_cases.hpp"
 #include "generator/name.hpp"
 #include "measure/search.hpp"
 
 namespace ropejit::cli {
 namespace {
 
-constexpr const char* kUsualTokens = "1..16384";
 constexpr const char* kUsualBudget = "60s";
-constexpr std::int64_t kMostTokens = std::int64_t{1} << 24;
-
-/// A range doubles, which visits each size that has a tuning record of its own.
-std::vector<std::int64_t> token_counts(const std::vector<std::string>& items) {
-  std::vector<std::int64_t> counts;
-  for (const std::string& item : items) {
-    const std::size_t dots = item.find("..");
-    const std::int64_t first = read_integer("tokens", item.substr(0, dots), 1, kMostTokens);
-    const std::int64_t last =
-        dots == std::string::npos
-            ? first
-            : read_integer("tokens", item.substr(dots + 2), first, kMostTokens);
-    for (std::int64_t count = first; count < last; count *= 2) counts.push_back(count);
-    counts.push_back(last);
-  }
-  std::sort(counts.begin(), counts.end());
-  counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
-  return counts;
-}
-
-/// Tensors for which the planner chooses `op`.
-Workload workload_for(const Operation& op, std::vector<std::int64_t> heads) {
-  if (heads.empty()) heads = {32, op.per_head ? 32 : 8};
-  heads.resize(std::max<std::size_t>(heads.size(), distinct_types(op)), heads.back());
-  return {.name = name_of(op),
-          .operation = op,
-          .heads = heads,
-          .fan = op.head_map == HeadMap::same ? 1 : 4,
-          .fused = op.grouped,
-          .shift = op.width < widest_access(op) ? op.width : 0};
-}
-
-std::vector<Workload> tuning_subjects(const Arguments& arguments) {
-  arguments.allow_one_of({"model", "kernel"});
-  std::vector<Workload> subjects;
-  for (const ModelCall& call : chosen_model_calls(arguments)) {
-    subjects.push_back(workload_for(call.operation, call.heads));
-  }
-  for (const std::string& name : arguments.operands()) {
-    if (arguments.has("model") || arguments.has("kernel")) {
-      misuse("'{}' names a workload, which goes with neither --model nor --kernel", name);
-    }
-    refuse_description(arguments, "a workload");
-    subjects.push_back(as_usage([&] { return workload_named(name); }));
-  }
-  if (!subjects.empty()) return subjects;
-  if (!arguments.has("kernel") && !describes_operation(arguments)) {
-    misuse("name a workload, --model, --kernel, or options such as --head-dim");
-  }
-  for (const Choice& choice : chosen_kernels(arguments)) {
-    subjects.push_back(workload_for(choice.operation, {}));
-  }
-  return subjects;
-}
-
-void add_backward_subjects(std::vector<Workload>& subjects) {
-  for (Workload workload : std::vector(subjects)) {
-    const std::optional<Operation> op = backward_of(workload.operation);
-    if (!op) continue;
-    workload.name += "/backward";
-    workload.operation = *op;
-    workload.in_place = false;
-    subjects.push_back(workload);
-  }
-}
-
-void set_tensors(Workload& workload, const Arguments& arguments) {
-  constexpr std::array<std::string_view, 3> kLayoutWords{"bshd", "bhsd", "sbhd"};
-  if (arguments.has("heads")) workload.heads = arguments.integers("heads", 1, 1024);
-  workload.batch = arguments.integer("batch", 1, 65536).value_or(workload.batch);
-  workload.in_place = workload.in_place || arguments.has("in-place");
-  if (const auto layout = arguments.text("layout")) {
-    workload.layout = read_choice<Layout>("layout", *layout, kLayoutWords);
-  }
-  if (workload.heads.size() > kMaxTensors) {
-    misuse("--heads lists {} tensors, but a call has {} at most", workload.heads.size(),
-           kMaxTensors);
-  }
-}
-
-/// The small ones come first, and leave what they do not use of the budget to the large ones.
-std::vector<Workload> tuning_cases(const Arguments& arguments) {
-  std::vector<Workload> subjects = tuning_subjects(arguments);
-  for (Workload& subject : subjects) set_tensors(subject, arguments);
-  if (arguments.has("backward")) add_backward_subjects(subjects);
-  std::erase_if(subjects, [](const Workload& subject) {
-    if (is_tunable(subject.operation)) return false;
-    log_line("{} is not tuned: in the backward of a norm, that would change bits", subject.name);
-    return true;
-  });
-  if (subjects.empty()) misuse("nothing is left to tune");
-  if (!arguments.has("tokens") && !arguments.operands().empty()) return subjects;
-
-  std::vector<Workload> cases;
-  for (const std::int64_t tokens :
-       token_counts(arguments.has("tokens") ? arguments.list("tokens")
-                                            : std::vector<std::string>{kUsualTokens})) {
-    for (Workload workload : subjects) {
-      workload.tokens = tokens;
-      workload.grid.clear();
-      workload.token_offset = 0;
-      cases.push_back(workload);
-    }
-  }
-  return cases;
-}
 
 SearchSpace search_space(const Arguments& arguments) {
   SearchSpace space{given_heads_per_thread(arguments), given_hints(arguments)};
@@ -283,11 +173,10 @@ Command tune_command() {
       .operands = "[WORKLOAD...]",
       .most_operands = kAnyNumber,
       .about =
-          "Checks and times candidates for a workload, a model or a kernel, at each token count. "
-          "One\n"
-          "that is clearly faster than the default is stored, and the runtime uses it from then "
-          "on.\n"
-          "Ctrl-C keeps what is finished. The knob options take the lists of values to try.",
+          "Checks and times candidates for a workload, a model or a kernel, at each token\n"
+          "count. One that is clearly faster than the default is stored, and the runtime\n"
+          "uses it from then on. Ctrl-C keeps what is finished. The knob options take the\n"
+          "lists of values to try.",
       .examples =
           "rope-jit tune wan-causal --budget 20s\n"
           "rope-jit tune --model config.json --tokens 1..8192 --budget 5m --json > sweep.json\n"

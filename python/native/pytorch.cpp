@@ -49,9 +49,8 @@ DType find_dtype(nb::handle tensor, std::string_view name, Matches matches) {
   const auto* row = std::ranges::find_if(kDTypeRows, matches);
   if (row != kDTypeRows.end()) return row->dtype;
   fail(ErrorCode::invalid_type,
-       "{} is {}; convert data and tables to a float type, and indices to int32 "
-       "or int64",
-       name, nb::repr(tensor.attr("dtype")).c_str());
+       "{} is {}; convert data and tables to a float type, and indices to int32 or int64", name,
+       nb::repr(tensor.attr("dtype")).c_str());
 }
 
 void require_rank(std::size_t rank, std::string_view name) {

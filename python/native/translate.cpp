@@ -89,8 +89,7 @@ class Translator {
     if (chosen == nullptr) refuse("give cos and sin, table, angles, matrices or frequencies");
     read_option(Key::sin, coefficients.second);
 
-    const DType dtype = coefficients.first.dtype;
-    if (*chosen == Key::table && (dtype == DType::complex64 || dtype == DType::complex128)) {
+    if (*chosen == Key::table && kComplexTypes.has(coefficients.first.dtype)) {
       coefficients.kind = Kind::complex;
     }
     coefficients.scale = keywords_.real(Key::scale, 1.0);

@@ -1,0 +1,123 @@
+#include "cli/tuning_cases.hpp"
+
+#include <algorithm>
+
+#include "base/log.hpp"
+#include "cli/kernel_options.hpp"
+#include "cli/model_options.hpp"
+#include "cli/spelling.hpp"
+#include "generator/name.hpp"
+#include "measure/search.hpp"
+
+namespace ropejit::cli {
+namespace {
+
+constexpr const char* kUsualTokens = "1..16384";
+constexpr std::int64_t kMostTokens = std::int64_t{1} << 24;
+
+/// A range doubles, which visits each size that has a tuning record of its own.
+std::vector<std::int64_t> token_counts(const std::vector<std::string>& items) {
+  std::vector<std::int64_t> counts;
+  for (const std::string& item : items) {
+    const std::size_t dots = item.find("..");
+    const std::int64_t first = read_integer("tokens", item.substr(0, dots), 1, kMostTokens);
+    const std::int64_t last =
+        dots == std::string::npos
+            ? first
+            : read_integer("tokens", item.substr(dots + 2), first, kMostTokens);
+    for (std::int64_t count = first; count < last; count *= 2) counts.push_back(count);
+    counts.push_back(last);
+  }
+  std::sort(counts.begin(), counts.end());
+  counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
+  return counts;
+}
+
+/// Tensors for which the planner chooses `op`.
+Workload workload_for(const Operation& op, std::vector<std::int64_t> heads) {
+  if (heads.empty()) heads = {32, op.per_head ? 32 : 8};
+  heads.resize(std::max<std::size_t>(heads.size(), distinct_types(op)), heads.back());
+  return {.name = name_of(op),
+          .operation = op,
+          .heads = heads,
+          .fan = op.head_map == HeadMap::same ? 1 : 4,
+          .fused = op.grouped,
+          .shift = op.width < widest_access(op) ? op.width : 0};
+}
+
+std::vector<Workload> tuning_subjects(const Arguments& arguments) {
+  arguments.allow_one_of({"model", "kernel"});
+  std::vector<Workload> subjects;
+  for (const ModelCall& call : chosen_model_calls(arguments)) {
+    subjects.push_back(workload_for(call.operation, call.heads));
+  }
+  for (const std::string& name : arguments.operands()) {
+    if (arguments.has("model") || arguments.has("kernel")) {
+      misuse("'{}' names a workload, which goes with neither --model nor --kernel", name);
+    }
+    refuse_description(arguments, "a workload");
+    subjects.push_back(as_usage([&] { return workload_named(name); }));
+  }
+  if (!subjects.empty()) return subjects;
+  if (!arguments.has("kernel") && !describes_operation(arguments)) {
+    misuse("name a workload, --model, --kernel, or options such as --head-dim");
+  }
+  for (const Choice& choice : chosen_kernels(arguments)) {
+    subjects.push_back(workload_for(choice.operation, {}));
+  }
+  return subjects;
+}
+
+void add_backward_subjects(std::vector<Workload>& subjects) {
+  for (Workload workload : std::vector(subjects)) {
+    const std::optional<Operation> op = backward_of(workload.operation);
+    if (!op) continue;
+    workload.name += "/backward";
+    workload.operation = *op;
+    workload.in_place = false;
+    subjects.push_back(workload);
+  }
+}
+
+void set_tensors(Workload& workload, const Arguments& arguments) {
+  if (arguments.has("heads")) workload.heads = arguments.integers("heads", 1, 1024);
+  workload.batch = arguments.integer("batch", 1, 65536).value_or(workload.batch);
+  workload.in_place = workload.in_place || arguments.has("in-place");
+  if (const auto layout = arguments.text("layout")) {
+    workload.layout = read_choice<Layout>("layout", *layout, kLayoutNames);
+  }
+  if (workload.heads.size() > kMaxTensors) {
+    misuse("--heads lists {} tensors, but a call has {} at most", workload.heads.size(),
+           kMaxTensors);
+  }
+}
+
+}  // namespace
+
+std::vector<Workload> tuning_cases(const Arguments& arguments) {
+  std::vector<Workload> subjects = tuning_subjects(arguments);
+  for (Workload& subject : subjects) set_tensors(subject, arguments);
+  if (arguments.has("backward")) add_backward_subjects(subjects);
+  std::erase_if(subjects, [](const Workload& subject) {
+    if (is_tunable(subject.operation)) return false;
+    log_line("{} is not tuned: in the backward of a norm, that would change bits", subject.name);
+    return true;
+  });
+  if (subjects.empty()) misuse("nothing is left to tune");
+  if (!arguments.has("tokens") && !arguments.operands().empty()) return subjects;
+
+  std::vector<Workload> cases;
+  for (const std::int64_t tokens :
+       token_counts(arguments.has("tokens") ? arguments.list("tokens")
+                                            : std::vector<std::string>{kUsualTokens})) {
+    for (Workload workload : subjects) {
+      workload.tokens = tokens;
+      workload.grid.clear();
+      workload.token_offset = 0;
+      cases.push_back(workload);
+    }
+  }
+  return cases;
+}
+
+}  // namespace ropejit::cli
