@@ -3,7 +3,7 @@ import pty
 import re
 import subprocess
 
-from command import NO_NVRTC, PLAIN, PROGRAM, operation_of, write_kernel, write_tuning
+from command import NO_NVRTC, PLAIN, PROGRAM, ROOT, operation_of, write_kernel, write_tuning
 
 ONE_TOKEN = "bench --sweep tokens/1-in-place"
 
@@ -73,6 +73,15 @@ def test_from_rebuilds_an_old_cache_with_its_tunings(cli):
     cli("precompile --from old")
     assert "sm_80" in {entry["arch"] for entry in cli.entries()}
     assert [entry["block_size"] for entry in cli.entries("tuning")] == [512]
+
+
+def test_a_cache_of_the_first_release_serves_again_after_from(gpu):
+    # That release wrote these files, with a block size of 256 as the winner. Never regenerate them.
+    released = ROOT / "tests/formats/release-0.1.0"
+    assert [entry["state"] for entry in gpu.entries(cache=released)] == ["outdated"]
+    gpu("precompile --from", released)
+    (row,) = gpu.json(ONE_TOKEN, ROPE_JIT_COMPILE="off", **NO_NVRTC)["results"]
+    assert (row["status"], row["block_size"]) == ("right", 256)
 
 
 def test_from_builds_what_it_can_read_and_fails_for_the_rest(cli):
