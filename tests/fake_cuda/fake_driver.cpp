@@ -3,6 +3,7 @@
 #pragma GCC visibility pop
 
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -49,9 +50,10 @@ struct Machine {
   std::deque<CUlib_st> libraries;
   std::deque<CUkern_st> kernels;
   std::atomic<int> global_captures = 0;
+  std::atomic<bool> shut_down = false;
 };
 
-// Never destroyed: a real driver also outlives static destructors.
+// Never destroyed: calls may come from static destructors, if only to be refused.
 Machine& machine() {
   static Machine& instance = *new Machine;
   return instance;
@@ -93,10 +95,26 @@ CUresult destroy(T* object) {
   return CUDA_SUCCESS;
 }
 
+/// A real driver shuts down in an exit handler of its own, so objects that were made before it
+/// started cannot call it from their destructors.
+template <auto kFunction>
+struct UntilShutdown;
+
+template <class... Arguments, CUresult (*kFunction)(Arguments...)>
+struct UntilShutdown<kFunction> {
+  static CUresult call(Arguments... arguments) {
+    if (!machine().shut_down) return kFunction(arguments...);
+    std::fputs("the driver was called after it shut down\n", stderr);
+    return CUDA_ERROR_DEINITIALIZED;
+  }
+};
+
 // One function for each member of ropejit::Driver, under the member's name.
 namespace api {
 
 CUresult init(unsigned /*flags*/) {
+  static std::once_flag once;
+  std::call_once(once, [] { std::atexit([] { machine().shut_down = true; }); });
   ++tally().inits;
   return script().architectures.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
@@ -322,12 +340,12 @@ CUresult cuDriverGetVersion(int* driverVersion) {
 
 CUresult cuGetProcAddress(const char* symbol, void** pfn, int cudaVersion, cuuint64_t /*flags*/,
                           CUdriverProcAddressQueryResult* /*symbolStatus*/) {
-  // The cast checks each function against the typedef of the version that it is asked for at.
-#define OFFER(member, name, version)                                                            \
-  if (std::string_view(symbol) == #name && cudaVersion == (version)) {                          \
-    return fake_cuda::give(                                                                     \
-        pfn,                                                                                    \
-        reinterpret_cast<void*>(static_cast<PFN_##name##_v##version>(fake_cuda::api::member))); \
+  // The assignment checks each function against the typedef of the version that it is asked for at.
+#define OFFER(member, name, version)                                   \
+  if (std::string_view(symbol) == #name && cudaVersion == (version)) { \
+    const PFN_##name##_v##version function =                           \
+        fake_cuda::UntilShutdown<fake_cuda::api::member>::call;        \
+    return fake_cuda::give(pfn, reinterpret_cast<void*>(function));    \
   }
   ROPEJIT_DRIVER_FUNCTIONS(OFFER)
 #undef OFFER

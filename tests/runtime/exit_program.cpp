@@ -1,9 +1,11 @@
-// A global runtime, one launch, and one more from an exit handler. It must end silently with 0.
+// A global runtime, one launch, and one more from an exit handler. The runtime outlives the driver,
+// and the program must end silently with 0.
 
 #include <array>
 #include <cstdlib>
 
 #include "ropejit/runtime.hpp"
+#include "runtime/cuda/driver.hpp"
 
 namespace {
 
@@ -21,6 +23,7 @@ void rotate() {
 }  // namespace
 
 int main() {  // NOLINT(bugprone-exception-escape): one that escapes fails the test.
+  const ropejit::Driver started(ropejit::kDriverLibrary);  // As a framework would have done.
   std::atexit(rotate);
   rotate();
   return probe[1] > 0.84F && probe[1] < 0.85F ? 0 : 1;
