@@ -44,8 +44,10 @@ TEST_F(Processes, PrecompileThenForkThenLaunch) {
 TEST_F(Processes, SixteenColdStartsLeaveOneEntry) {
   script.on_compile = [] { std::this_thread::sleep_for(std::chrono::milliseconds(200)); };
   std::vector<pid_t> children(16);
+  testing::internal::CaptureStderr();
   for (pid_t& child : children) child = spawn_job();
   for (const pid_t child : children) EXPECT_TRUE(succeeded(child));
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "");  // Nobody warns of a lost race.
   expect_one_whole_kernel();
   EXPECT_TRUE(cache.files(cache::kTemporarySuffix).empty());
 }
