@@ -32,7 +32,10 @@ int heads_per_thread(const Operation& operation, const Load& load) {
   if (load.bytes <= kFewBytes || load.heads == 1) return 1;
   const bool registers_to_spare =
       operation.norm == NormScope::none && operation.head_map == HeadMap::same;
-  return registers_to_spare && has_costly_coefficients(operation) ? 4 : many;
+  if (!registers_to_spare) return many;
+  // With one pair in a lane, finding the work takes more instructions than a few heads of it.
+  if (operation.width == 1 && load.heads >= kMaxHeadsPerThread) return kMaxHeadsPerThread;
+  return has_costly_coefficients(operation) ? 4 : many;
 }
 
 }  // namespace
@@ -48,7 +51,7 @@ Knobs default_knobs(const Operation& operation, const Load& load) {
 std::vector<Spec> default_variants(const Operation& operation) {
   std::vector<Spec> variants;
   for (const std::int64_t bytes : {std::int64_t{1} << 40, std::int64_t{1}}) {
-    for (const std::int64_t heads : {8, 16, 512, 1}) {
+    for (const std::int64_t heads : {8, 4, 16, 512, 1}) {
       const Spec spec{operation, default_knobs(operation, {bytes, heads})};
       if (std::find(variants.begin(), variants.end(), spec) == variants.end()) {
         variants.push_back(spec);

@@ -21,10 +21,11 @@ DEVICE void prefetch_heads(const TensorParams& tensor, const ViewParams& view, c
 }
 
 // While a thread computes it has no load in flight, so memory would idle unless told what later
-// threads will want. One channel at a time, the instructions are the limit and not the memory.
+// threads will want. With few heads and one channel per access, instructions are the limit instead.
 template <class T>
 DEVICE void look_ahead(const Params& p, const TensorParams& tensor, const ViewParams& view,
                        const Work& work) {
   const u32 token = work.token + p.geometry.ahead;
-  if (kWidth > 1 && token < p.positions.length) prefetch_heads<T>(tensor, view, work, token);
+  if ((kWidth == 1 && kHeads <= 4) || token >= p.positions.length) return;
+  prefetch_heads<T>(tensor, view, work, token);
 }
