@@ -141,8 +141,8 @@ Lanes lanes_of(const Operation& operation) {
 bool can_serve(const Spec& spec, std::int64_t heads) {
   const std::int64_t per_thread = spec.knobs.heads_per_thread;
   if (spec.operation.norm != NormScope::across_heads || per_thread == 1) return true;
-  // The backward's sums must fit in the 48 KiB of shared memory that every architecture gives.
-  if (spec.operation.norm_backward && heads * spec.operation.head_dim > 12000) return false;
+  if (spec.operation.norm_backward && heads * spec.operation.head_dim > kMostSharedSums)
+    return false;
   return heads <= kMaxBlockSize / lanes_of(spec.operation).threads * per_thread;
 }
 

@@ -67,6 +67,10 @@ inline constexpr int kMaxHeadsPerThread = 8;
 /// Every kernel is compiled for blocks of up to this many threads.
 inline constexpr int kMaxBlockSize = 512;
 
+/// The floats that the backward of a norm may sum in the 48 KiB of shared memory that every
+/// architecture gives.
+inline constexpr std::int64_t kMostSharedSums = 12000;
+
 /// Everything that the source of one kernel depends on.
 struct Spec {
   Operation operation{};

@@ -51,6 +51,15 @@ std::int64_t most_heads(const Problem& problem) {
   return heads;
 }
 
+/// In the backward across heads each block costs a row of the workspace, so a block takes several
+/// tokens of few heads.
+std::int64_t tokens_side_by_side(const Problem& problem, std::int64_t threads_per_token) {
+  const std::int64_t sums =
+      std::max<std::int64_t>(most_heads(problem), 1) * problem.operation.head_dim;
+  return std::max<std::int64_t>(
+      std::min(kernel::kBackwardBlockSize / threads_per_token, kMostSharedSums / sums), 1);
+}
+
 }  // namespace
 
 Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, int block_size,
@@ -68,7 +77,7 @@ Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, int bl
   const Lanes lanes = lanes_of(operation);
   kernel::Geometry& geometry = params.geometry;
   geometry.lanes = make_divisor(touches_window_only(plan) ? lanes.rotary : lanes.threads);
-  launch_.block_size = operation.norm_backward ? kernel::kPerHeadBlockSize : block_size;
+  launch_.block_size = operation.norm_backward ? kernel::kBackwardBlockSize : block_size;
   launch_.shared_bytes = 0;
   deal_groups(knobs);
 
@@ -132,7 +141,13 @@ void Launches::deal_groups(Knobs knobs) {
 void Launches::prepare_backward(Knobs knobs) {
   kernel::BackwardParams& backward = launch_.backward = {};
   const bool across = plan_.operation.norm == NormScope::across_heads;
-  const std::int64_t copies = across ? 1 : launch_.block_size / launch_.params.geometry.lanes.value;
+  const bool sums_are_shared = !across || knobs.heads_per_thread > 1;
+  // The block has a copy of its sums for each head, or across heads for each token.
+  std::int64_t copies = launch_.block_size / launch_.params.geometry.lanes.value;
+  if (across) {
+    copies = sums_are_shared ? tokens_side_by_side(problem_, launch_.block_size) : 1;
+    launch_.block_size *= to_u32(copies);
+  }
   auto* partials = reinterpret_cast<float*>(problem_.workspace);
   std::int64_t sum_floats = 0;
   for (std::size_t i = 0; i < problem_.tasks.size(); ++i) {
@@ -148,7 +163,6 @@ void Launches::prepare_backward(Knobs knobs) {
     partials += workspace_rows(problem_, task) * tensor.pitch;
     sum_floats = std::max(sum_floats, copies * tensor.length);
   }
-  const bool sums_are_shared = !across || knobs.heads_per_thread > 1;
   launch_.shared_bytes =
       to_u32(kernel::kWarpSumFloats + (sums_are_shared ? sum_floats : 0)) * sizeof(float);
 }

@@ -15,7 +15,8 @@ struct BackwardParams {
   BackwardTensorParams tensors[kTensorPlaces];
 };
 
-constexpr int kPerHeadBlockSize = 256;
+// Across heads a block is as many whole tokens as fit in this, and at least one.
+constexpr int kBackwardBlockSize = 256;
 
 // Floats of shared memory before a block's sums of the weight's gradient.
 constexpr u32 kWarpSumFloats = 64;

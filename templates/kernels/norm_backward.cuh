@@ -25,8 +25,15 @@ constexpr bool kSumsAreShared = !kManyRounds;
 // No knob of this kernel is tuned, so across heads a thread may add up its own heads first.
 constexpr int kSums = kAcrossHeads ? 1 : kHeads;
 
-// Successive tokens use the two halves of the scratch in turn, which saves a second barrier.
-DEVICE void complete_sums(float* squares, float* products, u32 parity) {
+// The threads that share one norm, and one copy of the block's sums of dw. Across heads they are
+// whole warps.
+DEVICE u32 team_size(const TensorParams& tensor) {
+  return (kAcrossHeads ? tensor.groups : 1) * kLaneThreads;
+}
+
+// Successive jobs use the two halves of the scratch in turn, which saves a second barrier.
+DEVICE void complete_sums(const TensorParams& tensor, const Work& work, float* squares,
+                          float* products, u32 parity) {
   constexpr int kTogether = kAcrossHeads ? 32 : kLaneThreads;
 #pragma unroll
   for (int j = 0; j < kSums; ++j) {
@@ -41,8 +48,9 @@ DEVICE void complete_sums(float* squares, float* products, u32 parity) {
     }
     __syncthreads();
     squares[0] = products[0] = 0.0F;
+    const u32 first = (threadIdx.x - work.head * kLaneThreads - work.lane) / 32;
 #pragma unroll 1
-    for (u32 warp = 0; warp < blockDim.x / 32; ++warp) {
+    for (u32 warp = first; warp < first + team_size(tensor) / 32; ++warp) {
       squares[0] += by_warp[2 * warp];
       products[0] += by_warp[2 * warp + 1];
     }
@@ -102,7 +110,7 @@ DEVICE void backpropagate(const Params& p, const NormParams& n, const BackwardTe
       products[j % kSums] += add_products(terms.uw[j], x, 0.0F);
     }
   }
-  complete_sums(squares, products, parity);
+  complete_sums(tensor, first, squares, products, parity);
 
   const Destination to = find_destination<Out>(p, tensor, first);
 #pragma unroll 1
@@ -164,7 +172,7 @@ DEVICE void process(Types<In, Out, Weight> /*types*/, const Params& p, const Nor
 }
 
 // Per head, three blocks to a multiprocessor were worth the registers that they cost.
-extern "C" __global__ void __launch_bounds__(kAcrossHeads ? kMaxBlockSize : kPerHeadBlockSize,
+extern "C" __global__ void __launch_bounds__(kAcrossHeads ? kMaxBlockSize : kBackwardBlockSize,
                                              kAcrossHeads ? 1 : 3)
     rope(const __grid_constant__ Params p, const __grid_constant__ NormParams n,
          const __grid_constant__ BackwardParams b) {
@@ -173,8 +181,8 @@ extern "C" __global__ void __launch_bounds__(kAcrossHeads ? kMaxBlockSize : kPer
   const u32 block = blockIdx.x - b.first_block[tensor];
   wait_for_previous_kernel();
 
-  // Per head, the threads of each head in the block have sums of their own.
-  const u32 copies = kAcrossHeads ? 1 : blockDim.x / kLaneThreads;
+  const u32 team = team_size(p.tensors[tensor]);
+  const u32 copies = blockDim.x / team;
   float* const partials =
       back.partials ? back.partials + static_cast<u64>(block) * back.pitch : nullptr;
   float* const sums = kSumsAreShared ? shared_memory() + kWarpSumFloats : partials;
@@ -183,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(kAcrossHeads ? kMaxBlockSize : kPer
   }
   __syncthreads();
 
-  float* const own_sums = kAcrossHeads ? sums : sums + threadIdx.x / kLaneThreads * kHeadDim;
+  float* const own_sums = sums + threadIdx.x / team * back.length;
   dispatch(TensorTypes{}, tensor, p, n, back, tensor, block, own_sums);
 
   __syncthreads();
