@@ -227,12 +227,11 @@ class Rope(torch.nn.Module):
         tokens = 1
         if positions is None:
             names = dimension_names(x, options.get("layout"), options.get("head_dim"))
-            tokens = x.shape[names.replace("t", "s").index("s")] + (
-                options.get("token_offset") or 0
-            )
+            tokens = x.shape[names.replace("t", "s").index("s")]
+            tokens += _or_zero(options.get("token_offset"))
         if isinstance(indices, Tensor):
             return indices.max().double() + tokens if indices.numel() else 0
-        return (offset or 0) + tokens
+        return _or_zero(offset) + tokens
 
     def _at_length(self, rows: list[Tensor], length: int | Tensor) -> tuple[Tensor, float]:
         """Return frequencies and scale. What depends on the length is computed where `rows` are."""
@@ -248,6 +247,11 @@ class Rope(torch.nn.Module):
         reach = length if isinstance(length, Tensor) else unscaled.new_full((), length)
         excess = (reach / self._trained_length - 1).clamp(min=0)
         return unscaled * (1 + self._factor * excess) ** exponents, self.scale
+
+
+def _or_zero(number: int | None) -> int:
+    """Unlike `or`, this makes no compiler specialise on a symbolic number."""
+    return 0 if number is None else number
 
 
 def _as_json(scaling: Any) -> Any:

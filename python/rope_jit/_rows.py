@@ -28,6 +28,8 @@ def unpacked(row: bytes, device: torch.device | str) -> Tensor:
 def row_for(x: Tensor, row: bytes) -> Tensor:
     """Return `row` as an fp64 tensor on the device of `x`."""
     if is_dynamo_compiling():
+        if (numbers := _numbers_to_export(row)) is not None:
+            return torch.tensor(numbers, dtype=torch.float64, device=x.device)
         return getattr(_GraphInputs, _publish(row, x.device))  # type: ignore[no-any-return]
     if type(x) is not Tensor and is_fake(x):
         return unpacked(row, x.device)
@@ -60,5 +62,12 @@ def _publish(row: bytes, device: torch.device) -> str:
     return name
 
 
+def _numbers_to_export(row: bytes) -> tuple[float, ...] | None:
+    """Run while Dynamo traces. A strict export takes no tensor from a global, only constants."""
+    exporting = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export
+    return tuple(array("d", row)) if exporting else None
+
+
 # What torch.compiler.assume_constant_result sets, without its import of all of Dynamo.
 _publish._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_numbers_to_export._dynamo_marked_constant = True  # type: ignore[attr-defined]

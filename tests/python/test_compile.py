@@ -82,6 +82,7 @@ def test_inductor_trains_through_a_norm_with_a_host_grid(device):
         assert_within_bound(actual, formula, 2.0**-17)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="needs PyTorch 2.8")
 def test_a_host_grid_beside_other_devices_is_kept_out_of_cuda_graphs():
     x, angles = torch.empty(1, 8, 2, 12, device="meta"), torch.empty(4, 6, device="meta")
     counter = CompileCounterWithBackend("aot_eager")

@@ -232,9 +232,10 @@ def test_ropes_that_share_compiled_code_keep_their_own_frequencies(device):
         assert_near(compiled(x), turned(x, range(3), ladder(theta, 4)))
 
 
-def test_export_holds_the_frequencies_and_leaves_eager_calls_right(device):
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_holds_the_frequencies_and_leaves_eager_calls_right(device, strict):
     rope, x = Rope(8, theta=77), torch.randn(1, 3, 2, 8, device=device)
-    for module in (torch.export.export(rope, (x,)).module(), rope):
+    for module in (torch.export.export(rope, (x,), strict=strict).module(), rope):
         assert_near(module(x), turned(x, range(3), ladder(77, 4)))
 
 
