@@ -56,6 +56,9 @@ std::int64_t read_rotary_dim(const RopeDescription& rope, const Fields& fields,
   if (const Field channels = fields.find({"qk_rope_head_dim", "rotary_dim"})) {
     return channels.integer();
   }
+  if (const Field step = fields["@window_step"]) {
+    return rope.head_dim - rope.head_dim % step.integer();
+  }
   const bool partial = fields.reads("partial_rotary_factor") || fields.reads("rotary_pct");
   if (!partial || rope.scaling.kind == Scaling::Kind::proportional) return rope.head_dim;
   const Field field = parameters["partial_rotary_factor"].otherwise(

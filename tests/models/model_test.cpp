@@ -71,6 +71,13 @@ TEST(Model, LayerTypeThatNoLayerHasIsLeftOut) {
   EXPECT_EQ(model.ropes[0].head_dim, 512);
 }
 
+TEST(Model, MiniMaxVisionHasThreeEqualAxesAndLeavesTheRest) {
+  const RopeDescription rope = main_rope(R"({"model_type": "minimax_m3_vl_vision"})");
+  EXPECT_EQ(rope.head_dim, 80);
+  EXPECT_EQ(rope.rotary_dim, 78);
+  EXPECT_EQ(rope.split, (PerAxis{13, 13, 13}));
+}
+
 TEST(Model, UnsupportedTowerIsNamedBesideTheOthers) {
   for (const std::string& config :
        {config_of("gemma4", R"("vision_config": {})"),

@@ -274,10 +274,12 @@ def test_indexer_gives_the_same_scores(model_type, device, monkeypatch):
 
 @pytest.mark.parametrize("model_type", [name for name in VISION if name != "gemma4_vision"])
 def test_vision_tower_gives_the_same_scores(model_type, device):
+    if "minimax" in model_type and transformers.__version__.startswith("5.17."):
+        pytest.skip("this one release of transformers drops the tower's time axis")
     config = make_config({"model_type": model_type})
     module, rope = modeling_module(config), Rope.from_config(config)
     rotary = find_class(module, "RotaryEmbedding", vision=True)(config)
-    ids = torch.randint(60, (TOKENS, 2))
+    ids = torch.randint(60, (TOKENS, 3 if "minimax" in model_type else 2))
     q, k = torch.randn(2, 1, TOKENS, 2, rope.head_dim)
     if model_type == "llama4_vision_model":  # Its first row of patches: columns count from 1.
         ids = torch.stack([torch.arange(TOKENS) + 1, torch.ones(TOKENS).long()], dim=1)
