@@ -179,7 +179,8 @@ extern "C" __global__ void __launch_bounds__(kAcrossHeads ? kMaxBlockSize : kBac
   const u32 tensor = find_tensor(b.first_block, blockIdx.x);
   const BackwardTensorParams& back = b.tensors[tensor];
   const u32 block = blockIdx.x - b.first_block[tensor];
-  wait_for_previous_kernel();
+  // Shared memory can be cleared while the previous kernel still runs.
+  if constexpr (!kSumsAreShared) wait_for_previous_kernel();
 
   const u32 team = team_size(p.tensors[tensor]);
   const u32 copies = blockDim.x / team;
@@ -190,6 +191,8 @@ extern "C" __global__ void __launch_bounds__(kAcrossHeads ? kMaxBlockSize : kBac
     for (u32 i = threadIdx.x; i < copies * back.length; i += blockDim.x) sums[i] = 0.0F;
   }
   __syncthreads();
+  if (!fetch_parameters(p, tensor)) return;
+  if constexpr (kSumsAreShared) wait_for_previous_kernel();
 
   float* const own_sums = sums + threadIdx.x / team * back.length;
   dispatch(TensorTypes{}, tensor, p, n, back, tensor, block, own_sums);
