@@ -204,6 +204,7 @@ def test_arrays_and_numbers_of_numpy_are_taken():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
 def test_a_jit_trace_holds_the_call_and_not_its_result():
     traced = torch.jit.trace(lambda x: apply(x, table=TABLE), sample()[0])
     x, expected = sample()
