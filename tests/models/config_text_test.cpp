@@ -10,7 +10,7 @@
 
 #include "tests/models/support.hpp"
 
-namespace ropejit::testing {
+namespace ropejit::test {
 namespace {
 
 constexpr const char* kPlain =
@@ -69,7 +69,7 @@ TEST(ConfigText, SizeAndDepthAreLimited) {
   EXPECT_TRUE(refused(std::string(kMaxConfigBytes + 1, ' '), "limit of 16 MiB"));
 }
 
-class ConfigFolder : public ::testing::Test {
+class ConfigFolder : public testing::Test {
  protected:
   void SetUp() override {
     std::string name = std::filesystem::temp_directory_path() / "ropejit-models-XXXXXX";
@@ -103,10 +103,11 @@ TEST_F(ConfigFolder, ErrorsNameThePath) {
   write("other.json", config_of("bert", "\"x\": 1"));
   write("weights", "");
   std::filesystem::resize_file(root() / "weights", std::size_t{1} << 33U);
-  EXPECT_TRUE(throws(reading("absent"), "absent: No such file", ErrorCode::io_failed));
-  EXPECT_TRUE(throws(reading("."), "found no config.json", ErrorCode::io_failed));
-  EXPECT_TRUE(throws(reading("other.json"), "other.json: model type", ErrorCode::unsupported));
-  EXPECT_TRUE(throws(reading("weights"), "limit of 16 MiB", ErrorCode::invalid_argument));
+  EXPECT_TRUE(fails_with(reading("absent"), {"absent: No such file"}, ErrorCode::io_failed));
+  EXPECT_TRUE(fails_with(reading("."), {"found no config.json"}, ErrorCode::io_failed));
+  EXPECT_TRUE(
+      fails_with(reading("other.json"), {"other.json: model type"}, ErrorCode::unsupported));
+  EXPECT_TRUE(fails_with(reading("weights"), {"limit of 16 MiB"}, ErrorCode::invalid_argument));
 }
 
 // Replaces each value of some rich configs in turn. Any exception but `Error` fails the test.
@@ -162,4 +163,4 @@ TEST(ConfigText, AnyValueInAnyFieldGivesAnErrorOrFiniteFrequencies) {
 }
 
 }  // namespace
-}  // namespace ropejit::testing
+}  // namespace ropejit::test

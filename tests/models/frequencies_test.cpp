@@ -9,7 +9,7 @@
 
 #include "tests/models/support.hpp"
 
-namespace ropejit::testing {
+namespace ropejit::test {
 namespace {
 
 // Four pairs, whose unscaled frequencies are 1, 0.1, 0.01 and 0.001.
@@ -112,9 +112,9 @@ TEST(Frequencies, ReportedScalingCanBePassedBack) {
 TEST(Frequencies, DescriptionChangedByHandIsValidated) {
   RopeDescription rope = decimal(kLongrope);
   rope.scaling.long_factor.pop_back();
-  EXPECT_TRUE(throws([&] { return pair_frequencies(rope); }, "long_factor has 3 numbers",
-                     ErrorCode::invalid_argument));
+  EXPECT_TRUE(fails_with([&] { return pair_frequencies(rope); }, {"long_factor has 3 numbers"},
+                         ErrorCode::invalid_argument));
 }
 
 }  // namespace
-}  // namespace ropejit::testing
+}  // namespace ropejit::test

@@ -9,7 +9,7 @@
 
 // The Python tests compare every family with its own code. These cover the reader's rules.
 
-namespace ropejit::testing {
+namespace ropejit::test {
 namespace {
 
 TEST(Model, ReportHoldsEveryField) {
@@ -95,14 +95,14 @@ TEST(Model, UnknownTypeIsRefusedUntilOptionsSupplyWhatIsMissing) {
                                                    "rotary_pct": 0.5)");
   EXPECT_TRUE(refused(config, "\"novel\" is unknown", ErrorCode::unsupported));
   EXPECT_TRUE(refused(config, "--pairing", ErrorCode::unsupported));
-  EXPECT_TRUE(throws([&] { return parse_model(config, {.pairing = Pairing::interleaved}); },
-                     "--theta (Python: theta=)", ErrorCode::invalid_argument));
+  EXPECT_TRUE(fails_with([&] { return parse_model(config, {.pairing = Pairing::interleaved}); },
+                         {"--theta (Python: theta=)"}, ErrorCode::invalid_argument));
   const RopeDescription rope = main_rope(config, {.pairing = Pairing::interleaved, .theta = 500});
   EXPECT_EQ(rope.rotary_dim, 32);
   EXPECT_EQ(rope.pairing, Pairing::interleaved);
   EXPECT_EQ(main_rope(config, {.model_type = "mixtral"}).theta, 1e6);
-  EXPECT_TRUE(throws([&] { return parse_model(config, {.model_type = ".decoder"}); },
-                     "not a known type", ErrorCode::unsupported));
+  EXPECT_TRUE(fails_with([&] { return parse_model(config, {.model_type = ".decoder"}); },
+                         {"not a known type"}, ErrorCode::unsupported));
 }
 
 TEST(Model, UnknownScalingIsRefusedUntilReplaced) {
@@ -144,7 +144,7 @@ TEST(Model, WrongValuesAreNamed) {
 
 TEST(Model, ArgumentsAreValidated) {
   const auto rejects = [](const RopeOptions& options, const char* words) {
-    return throws([&] { return describe_rope(options); }, words, ErrorCode::invalid_argument);
+    return fails_with([&] { return describe_rope(options); }, {words}, ErrorCode::invalid_argument);
   };
   constexpr std::int64_t kHuge = std::numeric_limits<std::int64_t>::max() - 1;
   EXPECT_TRUE(rejects({}, "--head-dim (Python: head_dim=)"));
@@ -160,4 +160,4 @@ TEST(Model, ArgumentsAreValidated) {
 }
 
 }  // namespace
-}  // namespace ropejit::testing
+}  // namespace ropejit::test
