@@ -6,7 +6,6 @@
 #include <bit>
 #include <numeric>
 
-#include "base/axes.hpp"
 #include "base/dtype.hpp"
 #include "base/fail.hpp"
 
@@ -113,11 +112,6 @@ int distinct_types(const Operation& operation) {
   int count = kMaxTensors;
   while (count > 1 && operation.types[count - 1] == operation.types[count - 2]) --count;
   return count;
-}
-
-int axis_of_pair(const Operation& operation, int pair) {
-  return static_cast<int>(
-      axis_of_pair(operation.split, operation.axes, operation.axis_order, pair));
 }
 
 Lanes lanes_of(const Operation& operation) {

@@ -88,9 +88,6 @@ int widest_access(const Operation& operation);
 /// The number of leading entries of `types` that the rest only repeats.
 int distinct_types(const Operation& operation);
 
-/// The axis whose coordinate a pair uses.
-int axis_of_pair(const Operation& operation, int pair);
-
 /// How the channels of a head are dealt to threads. The kernel and the planner both follow it.
 struct Lanes {
   int parts;    ///< Accesses of `width` channels that a lane makes in a head: 1 or 2.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/axes.hpp"
 #include "base/dtype.hpp"
 #include "runtime/host/locate.hpp"
 #include "runtime/host/scalar.hpp"
@@ -156,7 +157,9 @@ void Reference::rotate() {
     for (int pair = 0; pair < operation.rotary_dim / 2; ++pair) {
       Matrix& m = matrices_[pair];
       if (head == 0 || problem_.table.heads > 1) {
-        m = pair_matrix(problem_, sample_, head, pair, (*at)[axis_of_pair(operation, pair)]);
+        const std::size_t axis =
+            axis_of_pair(operation.split, operation.axes, operation.axis_order, pair);
+        m = pair_matrix(problem_, sample_, head, pair, (*at)[axis]);
         if (operation.conjugate) std::swap(m[1], m[2]);
       }
       const auto [c0, c1] = channels_of_pair(operation, pair);
