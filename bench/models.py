@@ -12,10 +12,12 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 import rope_jit
 
@@ -35,11 +37,11 @@ class Workload:
     calls_per_round: int
 
 
-def noise(*shape):
+def noise(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
-def wan(options):
+def wan(options: Namespace) -> Workload:
     from diffusers.models.transformers import transformer_wan
 
     heads, hidden, frames, height, width = (
@@ -59,7 +61,7 @@ def wan(options):
     return Workload(f"Wan block, {heads} heads, {tokens} tokens", block, lambda: arguments, 3)
 
 
-def flux(options):
+def flux(options: Namespace) -> Workload:
     from diffusers.models.transformers import transformer_flux
 
     heads, text, side = (2, 4, 4) if options.tiny else (24, 512, 64)
@@ -77,7 +79,7 @@ def flux(options):
     return Workload(title, block, lambda: arguments, 10)
 
 
-def llama(options):
+def llama(options: Namespace) -> Workload:
     from transformers import LlamaConfig, LlamaModel, StaticCache
 
     heads, hidden, context = (4, 64, 256) if options.tiny else (32, 14336, 2048)
@@ -93,7 +95,7 @@ def llama(options):
 
     model = LlamaModel(config)
 
-    def make_arguments():
+    def make_arguments() -> dict:
         # A static cache makes every step cost the same, and holds all the steps that are timed.
         cache = StaticCache(config, max_cache_len=context)
         cache.early_initialization(1, heads // 4, 128, torch.bfloat16, torch.device(options.device))
@@ -108,12 +110,12 @@ def llama(options):
 WORKLOADS = {"wan": wan, "flux": flux, "llama": llama}
 
 
-def launches():
+def launches() -> int:
     counts = rope_jit.statistics()
     return counts.launches + counts.host_calls
 
 
-def seconds_per_call(step, calls, device):
+def seconds_per_call(step: Callable[[], Tensor], calls: int, device: str) -> float:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -123,11 +125,13 @@ def seconds_per_call(step, calls, device):
     return (time.perf_counter() - start) / calls
 
 
-def warmed(module, arguments, mode):
+def warmed(
+    module: torch.nn.Module, arguments: dict, mode: str
+) -> tuple[Callable[[], Tensor], Tensor, int]:
     """Return a function that runs one step, its output after the warm-up, and its launches."""
     run = torch.compile(module, fullgraph=True, dynamic=False) if mode == "compiled" else module
 
-    def step():
+    def step() -> Tensor:
         return run(**arguments)[0]
 
     for _ in range(WARM_UP):
@@ -136,7 +140,7 @@ def warmed(module, arguments, mode):
     return step, step().float(), launches() - before
 
 
-def measure(workload, mode, options):
+def measure(workload: Workload, mode: str, options: Namespace) -> dict:
     stock = workload.module.to(torch.bfloat16).eval()
     patched = copy.deepcopy(stock)
     report = rope_jit.patch(patched)
@@ -165,7 +169,7 @@ def measure(workload, mode, options):
     }
 
 
-def print_table(device, rows):
+def print_table(device: str, rows: list[dict]) -> None:
     print(f"{device}, torch {torch.__version__}")
     print(f"{'':44} {'mode':9} {'before ms':>10} {'after ms':>10} {'speedup':>8}  quartiles")
     for row in rows:
@@ -176,9 +180,9 @@ def print_table(device, rows):
         )
 
 
-def parse_options():
-    def some_of(choices):
-        def parse(text):
+def parse_options() -> Namespace:
+    def some_of(choices: Collection[str]) -> dict:
+        def parse(text: str) -> list[str]:
             if not set(text.split(",")) <= set(choices):
                 raise argparse.ArgumentTypeError(f"'{text}' is not among {', '.join(choices)}")
             return text.split(",")
@@ -198,7 +202,7 @@ def parse_options():
     return options
 
 
-def main():
+def main() -> None:
     options = parse_options()
     torch.manual_seed(0)
     rows = []

@@ -15,9 +15,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 import torch
+from torch import Tensor
 
 import rope_jit
 import timing
@@ -27,9 +30,11 @@ from workloads import ROUNDED_OFTEN, ROUNDED_ONCE, Workload, error
 
 # Each function below takes a module with the original's functions, or ours. It returns a call from
 # the workload's tensors to its results, and the (cos, sin) that the call uses.
+Prepared = tuple[Callable, tuple[Tensor, Tensor]]
+Prepare = Callable[..., Prepared]
 
 
-def causal(module, work: Workload, grid_device=None):
+def causal(module: ModuleType, work: Workload, grid_device: str | None = None) -> Prepared:
     # The originals upload a grid that is on the CPU, which a capture forbids.
     grid = torch.tensor([work.grid], device=grid_device or timing.DEVICE)
     freqs = torch.complex(*work.cos_sin)
@@ -38,26 +43,28 @@ def causal(module, work: Workload, grid_device=None):
     ), work.cos_sin
 
 
-def sequence_parallel(module, work: Workload, grid_device=None):
+def sequence_parallel(
+    module: ModuleType, work: Workload, grid_device: str | None = None
+) -> Prepared:
     grid = torch.tensor([work.grid], device=grid_device or timing.DEVICE)
     freqs, rank = work.cos_sin, work.token_offset // work.tokens
     return (lambda x: [module.rope_apply_triton(x, grid, freqs, 8, rank)]), freqs
 
 
-def in_place(module, work: Workload):
-    def call(x):
+def in_place(module: ModuleType, work: Workload) -> Prepared:
+    def call(x: Tensor) -> list[Tensor]:
         module.rotary_embedding_fwd(x[0], *work.cos_sin)
         return [x]
 
     return call, work.cos_sin
 
 
-def flash(module, work: Workload):
+def flash(module: ModuleType, work: Workload) -> Prepared:
     # The original takes only tables in the tensors' dtype, and ids only as samples of one token.
     cos, sin = (table.bfloat16() for table in work.cos_sin)
     offsets = work.coordinates[0] if work.ids else 0
 
-    def rotate(x):
+    def rotate(x: Tensor) -> Tensor:
         x = x.transpose(0, 1) if work.ids else x
         return module.apply_rotary_emb(x, cos, sin, work.interleaved, work.inplace, offsets)
 
@@ -83,7 +90,7 @@ SPEEDUPS = [
 ]
 
 
-def both(prepare, work: Workload, **keywords):
+def both(prepare: Prepare, work: Workload, **keywords: str) -> tuple[Prepared, Prepared]:
     original, ours = MODULES[prepare]
     return prepare(ours, work, **keywords), prepare(
         importlib.import_module(original), work, **keywords
@@ -94,7 +101,7 @@ def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def agreement(work: Workload, prepare) -> dict:
+def agreement(work: Workload, prepare: Prepare) -> dict:
     (ours, tables), (theirs, _) = both(prepare, work)
     tensors = work.inputs()
     results = [call(*(x.clone() for x in tensors)) for call in (ours, theirs)]
@@ -110,7 +117,7 @@ def agreement(work: Workload, prepare) -> dict:
     return row | {"verdict": verdict(met)}
 
 
-def gpu_time(work: Workload, prepare, target: float) -> dict:
+def gpu_time(work: Workload, prepare: Prepare, target: float) -> dict:
     sets = timing.buffer_sets(work.inputs, work.moved_bytes)
     ours, original = (timing.gpu_time(call, sets) for call, _ in both(prepare, work))
     row = {"ours": ours, "original": original, "speedup": original / ours, "target": target}
@@ -130,14 +137,14 @@ def host_calls(table: dict[str, Workload]) -> dict:
     cos, sin = torch.rand(2, 8, 64, device=timing.DEVICE, dtype=torch.bfloat16)
     cache, ids = torch.cat([cos, sin], 1), torch.arange(8, device=timing.DEVICE)
 
-    def wan_calls(prepare, name):
+    def wan_calls(prepare: Prepare, name: str) -> list[Callable]:
         work = dataclasses.replace(table[name], tokens=8, token_offset=0)
         return [functools.partial(call, x) for call, _ in both(prepare, work, grid_device="cpu")]
 
-    def flash_calls():
+    def flash_calls() -> list[Callable]:
         return [lambda m=m: m.apply_rotary_emb(x, cos, sin) for m in (flash_attn, flash_original())]
 
-    def beside_flash(ours):
+    def beside_flash(ours: Callable) -> tuple[Callable, Callable]:
         original = flash_original().apply_rotary_emb
         return ours, lambda: [original(t, cos, sin, inplace=True) for t in (x, k)]
 
@@ -157,7 +164,7 @@ def host_calls(table: dict[str, Workload]) -> dict:
     }
 
 
-def host_cost(make_calls, target: float) -> dict:
+def host_cost(make_calls: Callable, target: float) -> dict:
     x = torch.randn(4096, device=timing.DEVICE, dtype=torch.bfloat16)
     ours, original, neg = timing.host_times(*make_calls(), lambda: torch.neg(x))
     row = {"ours": ours, "original": original, "neg": neg, "to_neg": ours / neg, "target": target}
@@ -193,7 +200,7 @@ def first_call(folder: Path, target: float) -> dict:
 
 
 def run_all(folder: Path, report: timing.Report) -> None:
-    def measure(check: str, name: str, function, *arguments) -> None:
+    def measure(check: str, name: str, function: Callable, *arguments: object) -> None:
         try:
             row = function(*arguments)
         except Exception as failure:

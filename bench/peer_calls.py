@@ -8,15 +8,18 @@ of their time. For a backward they get the negated sines.
 
 import functools
 import importlib.util
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import torch
+from torch import Tensor
 
 import timing
 from workloads import EPSILON, THETA, Workload, as_list, matrices
 
 
-def token_tables(work: Workload, convert=lambda *tables: tables):
+def token_tables(work: Workload, convert: Callable = lambda *tables: tables) -> Callable:
     """Return a function that gives `convert(cos, sin)` of tables [tokens, pairs]."""
     tables = [t if t.dtype == torch.bfloat16 else t.float() for t in work.cos_sin]
     # Made now, since torch.compile cannot trace a cached property's first use.
@@ -27,14 +30,14 @@ def token_tables(work: Workload, convert=lambda *tables: tables):
     return lambda: gathered
 
 
-def copy_of_v(work: Workload, v: torch.Tensor) -> torch.Tensor:
+def copy_of_v(work: Workload, v: Tensor) -> Tensor:
     return v if work.inplace else v.contiguous()
 
 
-def after_norm(work: Workload, rotate):
+def after_norm(work: Workload, rotate: Callable) -> Callable | None:
     """Complete a rotation of q and k with PyTorch's norm before it, and its copy of v."""
 
-    def call(*tensors):
+    def call(*tensors: Tensor) -> list[Tensor]:
         rotated = tensors[:2]
         if work.norm:
             rotated = [work.normalise(x, w) for x, w in zip(rotated, work.weights, strict=True)]
@@ -45,7 +48,7 @@ def after_norm(work: Workload, rotate):
     return None if beyond else call
 
 
-def in_pytorch(work: Workload):
+def in_pytorch(work: Workload) -> Callable:
     """Return the workload as a function of tensors and weights that overwrites nothing."""
     tables = token_tables(work)
     return lambda tensors, weights: [
@@ -54,22 +57,22 @@ def in_pytorch(work: Workload):
     ]
 
 
-def rope_jit(work: Workload):
+def rope_jit(work: Workload) -> Callable:
     return lambda *tensors: work.ours(tensors, work.weights)
 
 
-def eager(work: Workload):
+def eager(work: Workload) -> Callable:
     formula = in_pytorch(work)
     return lambda *tensors: formula(tensors, work.weights)
 
 
-def compiled(work: Workload):
+def compiled(work: Workload) -> Callable:
     torch.compiler.reset()
     return torch.compile(eager(work), fullgraph=True, dynamic=False)
 
 
 @functools.cache
-def _flash_attn_rotary():
+def _flash_attn_rotary() -> ModuleType:
     """Load the one Triton file: the package's __init__ needs its compiled attention kernels."""
     package = importlib.util.find_spec("flash_attn")
     if package is None:
@@ -81,12 +84,12 @@ def _flash_attn_rotary():
     return module
 
 
-def flash_attn(work: Workload):
+def flash_attn(work: Workload) -> Callable | None:
     if work.head_dim > 256:
         return None
     apply_rotary, tables = _flash_attn_rotary().apply_rotary, token_tables(work)
 
-    def rotate(*tensors):
+    def rotate(*tensors: Tensor) -> Sequence[Tensor]:
         cos, sin = tables()
         return [
             apply_rotary(x, cos, sin, interleaved=work.interleaved, inplace=work.inplace)
@@ -96,21 +99,21 @@ def flash_attn(work: Workload):
     return after_norm(work, rotate)
 
 
-def liger(work: Workload):
+def liger(work: Workload) -> Callable | None:
     from liger_kernel.ops.rope import rope_forward
 
     if work.interleaved or len(work.heads) == 1 or work.rotary_dim != work.head_dim:
         return None
     tables = token_tables(work, lambda *tables: [work.by_channel(table)[None] for table in tables])
 
-    def rotate(q, k):
+    def rotate(q: Tensor, k: Tensor) -> list[Tensor]:
         results = rope_forward(q.transpose(1, 2), k.transpose(1, 2), *tables())
         return [y.transpose(1, 2) for y in results[:2]]
 
     return after_norm(work, rotate)
 
 
-def flashinfer(work: Workload):
+def flashinfer(work: Workload) -> Callable | None:
     from flashinfer.rope import apply_rope_with_cos_sin_cache_inplace
 
     if work.memory == "fused" and work.norm == "across_heads" and work.start_frame == 0:
@@ -127,7 +130,7 @@ def flashinfer(work: Workload):
         ids = torch.arange(work.tokens, device=timing.DEVICE)
         ids = ids.repeat_interleave(work.batch) if work.layout == "sbhd" else ids.repeat(work.batch)
 
-    def rotate(*tensors):
+    def rotate(*tensors: Tensor) -> Sequence[Tensor]:
         ordered = [x.transpose(0, 1) if work.layout == "sbhd" else x for x in tensors]
         flat = [x.view(len(ids), -1) for x in ordered]
         border = work.heads[0] // 2 * work.head_dim
@@ -138,7 +141,7 @@ def flashinfer(work: Workload):
     return after_norm(work, rotate)
 
 
-def _flashinfer_wan(work: Workload):
+def _flashinfer_wan(work: Workload) -> Callable:
     from flashinfer.norm import fused_qk_rmsnorm_rope
 
     channels = ("num_frame_channels", "num_height_channels", "num_width_channels")
@@ -149,14 +152,14 @@ def _flashinfer_wan(work: Workload):
         "head_dim": work.head_dim,
     }
 
-    def call(q, k, v):
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         qkv = q.as_strided((*q.shape[:2], q.stride(1)), (*q.stride()[:2], 1))
         return fused_qk_rmsnorm_rope(qkv, *work.weights, **sizes, eps=EPSILON, base=THETA)
 
     return call
 
 
-def comfy_kitchen(work: Workload):
+def comfy_kitchen(work: Workload) -> Callable | None:
     import comfy_kitchen
 
     if 2 * work.pairs != work.head_dim:

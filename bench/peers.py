@@ -15,10 +15,12 @@ import gc
 import importlib.metadata
 import math
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 import torch._functorch.config
+from torch import Tensor
 
 import timing
 import workloads
@@ -43,15 +45,19 @@ def backward(work: Workload, peer: str, sets: list) -> tuple[float, float] | Non
     if peer not in ("rope-jit", "eager", "torch.compile"):
         return None
 
-    def exact(tensors, weights):
+    def exact(tensors: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         return work.formula(tensors, weights, *map(work.gather, work.cos_sin))
 
-    def record(function, tensors, dtype=torch.bfloat16):
+    def record(
+        function: Callable, tensors: Sequence[Tensor], dtype: torch.dtype = torch.bfloat16
+    ) -> tuple[list[Tensor], ...]:
         leaves = [x.detach().to(dtype).requires_grad_() for x in (*tensors, *work.weights)]
         outputs = function(leaves[: len(tensors)], leaves[len(tensors) :])
         return outputs, leaves, [torch.randn_like(y) for y in outputs]
 
-    def differentiate(outputs, leaves, grads):
+    def differentiate(
+        outputs: list[Tensor], leaves: list[Tensor], grads: list[Tensor]
+    ) -> tuple[Tensor, ...]:
         return torch.autograd.grad(outputs, leaves, grads, retain_graph=True)
 
     function = work.ours if peer == "rope-jit" else in_pytorch(work)

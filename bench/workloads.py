@@ -199,7 +199,12 @@ class Workload:
         return torch.rms_norm(flat, weight.shape, weight.to(x.dtype), EPSILON).view(x.shape)
 
     def formula(
-        self, tensors, weights, cos: Tensor, sin: Tensor, dtype=torch.float64
+        self,
+        tensors: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        cos: Tensor,
+        sin: Tensor,
+        dtype: torch.dtype = torch.float64,
     ) -> list[Tensor]:
         """The workload in PyTorch's operations on `dtype`, by tables [tokens, pairs]."""
         results = [x.flatten(2, -2) for x in tensors]
@@ -221,7 +226,9 @@ class Workload:
             results[1:] = [x.repeat_interleave(repeats, 2) for x in results[1:]]
         return results
 
-    def expected(self, tensors: Sequence[Tensor], tables=None) -> list[Tensor]:
+    def expected(
+        self, tensors: Sequence[Tensor], tables: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
         tables = map(self.gather, tables or self.cos_sin)
         return [y.double() for y in self.formula(tensors, self.weights, *tables)]
 
