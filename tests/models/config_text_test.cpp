@@ -1,6 +1,5 @@
 #include <cmath>
 #include <cstddef>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <string>
@@ -9,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tests/models/support.hpp"
+#include "tests/support/temporary_directory.hpp"
 
 namespace ropejit::test {
 namespace {
@@ -71,21 +71,14 @@ TEST(ConfigText, SizeAndDepthAreLimited) {
 
 class ConfigFolder : public testing::Test {
  protected:
-  void SetUp() override {
-    std::string name = std::filesystem::temp_directory_path() / "ropejit-models-XXXXXX";
-    ASSERT_NE(mkdtemp(name.data()), nullptr);
-    root_ = name;
-  }
-  void TearDown() override { std::filesystem::remove_all(root_); }
-
-  [[nodiscard]] const std::filesystem::path& root() const { return root_; }
+  [[nodiscard]] const std::filesystem::path& root() const { return folder_.path(); }
   void write(const std::filesystem::path& name, const std::string& text) const {
-    std::filesystem::create_directories((root_ / name).parent_path());
-    std::ofstream(root_ / name) << text;
+    std::filesystem::create_directories((root() / name).parent_path());
+    std::ofstream(root() / name) << text;
   }
 
  private:
-  std::filesystem::path root_;
+  TemporaryDirectory folder_;
 };
 
 TEST_F(ConfigFolder, FileFolderAndPipelineAreFound) {
