@@ -198,6 +198,17 @@ def test_vllm_only_normalises_without_a_table(device, neox):
 
 
 @ways_to_run
+@pytest.mark.parametrize("neox", [False, True])
+def test_sglang_rotates_as_many_channels_as_its_table_has(device, run, neox):
+    step = Step(device, neox=neox)
+    q, k = step.random(4, 24), step.random(2, 24)
+    exact = [step.rotated(x) for x in (q, k)]
+    run(lambda q, k: sglang.apply_rope_inplace(q, k, step.table, step.ids, is_neox=neox), q, k)
+    assert_within_bound(q, exact[0])
+    assert_within_bound(k, exact[1])
+
+
+@ways_to_run
 def test_sglang_rotates_in_place_and_writes_both_caches(device, run):
     step = Step(device)
     q, k, v = step.random(4, 24), step.random(2, 24), step.random(48)

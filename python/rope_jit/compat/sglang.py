@@ -1,4 +1,4 @@
-"""SGLang's rotations that also normalise, or write a cache."""
+"""SGLang's rotations in place: alone, after a norm, or with a write to the cache."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,28 @@ from rope_jit._apply import apply
 from rope_jit._options import flag
 from rope_jit.compat._frequencies import frequencies_for
 
-__all__ = ["apply_rope_inplace_with_kvcache", "fused_qk_norm_rope"]
+__all__ = ["apply_rope_inplace", "apply_rope_inplace_with_kvcache", "fused_qk_norm_rope"]
+
+
+def apply_rope_inplace(
+    q: Tensor,
+    k: Tensor,
+    cos_sin_cache: Tensor,
+    positions: Tensor,
+    *,
+    is_neox: bool,
+    rope_dim: int = 0,
+) -> None:
+    """Rotate `q` and `k` [T, H, D] in place. A `rope_dim` of 0 is the width of the table."""
+    apply(
+        q,
+        k,
+        table=cos_sin_cache,
+        positions=positions,
+        rotary_dim=rope_dim,
+        interleaved=not flag(is_neox, "is_neox"),
+        inplace=True,
+    )
 
 
 def apply_rope_inplace_with_kvcache(
