@@ -9,6 +9,9 @@ using Row = Wide;
 
 DEVICE bool has_rows(const TableParams& /*table*/, const Position& /*at*/) { return true; }
 
+DEVICE void prefetch_row(const TableParams& /*table*/, u32 /*sample*/, Row /*row*/, u32 /*ahead*/,
+                         u32 /*line*/) {}
+
 DEVICE Row row_of(const IndexParams& ids, i64 coordinate) {
   if constexpr (kIds) {
     if (ids.real) {

@@ -2,6 +2,7 @@
 
 #include "coefficients/columns.cuh"
 #include "positions/sequence.cuh"
+#include "stages/prefetch.cuh"
 
 using Row = u32;
 
@@ -24,4 +25,12 @@ DEVICE const char* row_address(const PlaneParams& plane, u32 sample, u32 head, R
   } else {
     return plane.data + settled(sample * plane.batch) + row * plane.row;
   }
+}
+
+// Asks L2 for one line of the row that lies `ahead`. The last row may end before its stride does.
+DEVICE void prefetch_row(const TableParams& table, u32 sample, Row row, u32 ahead, u32 line) {
+  if (u64{row} + ahead + 1 >= table.rows || line * 128 >= table.first.row) return;
+  prefetch_line(row_address(table.first, sample, 0, row + ahead) + line * 128);
+  if (table.second.data && line * 128 < table.second.row)
+    prefetch_line(row_address(table.second, sample, 0, row + ahead) + line * 128);
 }

@@ -43,9 +43,15 @@ DEVICE void backpropagate(const Job<T>& job, Team& team, Walker& walker) {
                     load_tile<typename T::Output>(as_written(part), saved), load_weights(part),
                     find_rotation(part)};
   };
+  const auto look_ahead_in_both = [&] {
+    look_ahead<typename T::Input>(job, job.tensor.input);
+    look_ahead<typename T::Output>(job, saved);
+  };
+  // `fetch` waits for the table. One head alone has too little in flight to fill that time.
+  constexpr bool kAsksFirst = kHeadTeam && kHeads == 1;
+  if (kAsksFirst) look_ahead_in_both();
   const Terms<T> terms = fetch(job);
-  look_ahead<typename T::Input>(job, job.tensor.input);
-  look_ahead<typename T::Output>(job, saved);
+  if (!kAsksFirst) look_ahead_in_both();
   const auto centre = find_centre(job, terms, fetch, team);
   const auto sums_of =
       team.template reduce<kSums, 0>(job, terms, fetch, [=](const Terms<T>& part, int j) {
@@ -101,6 +107,11 @@ DEVICE void process(const Job<T>& job, Team& team, Walker& walker) {
       store_head(j, find_quantiser(job)(j, x));
     }
   }
+}
+
+template <class T> DEVICE void prefetch_job(const Job<T>& job, const WalkTensorParams& own) {
+  prefetch_heads<typename T::Input>(job, job.tensor.input);
+  if (job.tensor.normalise) prefetch_heads<typename T::Output>(job, own.saved);
 }
 
 template <class T, class Walker> DEVICE void prepare(const Job<T>& job, Walker& /*walker*/) {

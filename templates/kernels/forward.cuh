@@ -30,6 +30,7 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& team
   if constexpr (T::kNormalised) {
     const auto weights = load_weights(job);
     const Held<T> held{job, tile, find_rotation(job)};
+    look_ahead_in_table(job, held.rotation);
     const auto result = find_norm(held, weights, team);
     UNROLL(j, kHeads) {
       if constexpr (T::kFindsScales) {
@@ -38,6 +39,8 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& team
         store_head(j, quantise(j, job.tensor.normalise ? computed : passed_on(job, heads[j])));
       } else {
         if constexpr (kHeadTeam) {
+          // A LayerNorm has found its means by now, and has too little left to gain.
+          if (!kLayerNorm && j > 0 && !__any_sync(~0U, has_head(job, j))) break;
           const auto computed = pinned(quantise(j, result(j)));
           store_head(j, pinned(job.tensor.normalise ? computed : as_is(j)));
         } else {

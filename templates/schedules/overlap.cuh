@@ -2,8 +2,8 @@
 
 #include "basics.cuh"
 
-// From sm_90 on a kernel may start while the one before it drains, so nothing may touch global
-// memory before this call. The next is let in only after it, and so never runs beside that one.
+// From sm_90 on a kernel may start while the one before it drains, so before this call it may only
+// prefetch into L2. The next is let in only after it, and so never runs beside that one.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

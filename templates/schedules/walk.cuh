@@ -91,6 +91,7 @@ template <int kFacts> DEVICE void run(const Params& p, const WalkParams& walk) {
   Quad* const copies = reinterpret_cast<Quad*>(shared_memory() + kScratchFloats);
   auto* const totals = reinterpret_cast<float*>(own.copies ? copies + seat.team * quads : row);
   if (!fetch_parameters(p, section, index)) return;
+  prefetch_job(find_job(block, false), own);
   wait_for_previous_kernel();
   constexpr bool kOnePart = kLaneSteps<T> == 1 && !kManyRounds;
   if (!kOnePart) {

@@ -71,6 +71,13 @@ inline float __shfl_down_sync(unsigned mask, float value, int distance) {
   return __shfl_sync(mask, value, own + distance < 32 ? own + distance : own, -distance);
 }
 
+inline bool __any_sync(unsigned mask, bool own) {
+  float count = own ? 1.0F : 0.0F;
+  for (int distance = 16; distance > 0; distance /= 2)
+    count += __shfl_xor_sync(mask, count, distance);
+  return count > 0.0F;
+}
+
 inline int __clzll(long long bits) { return __builtin_clzll(bits); }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return __extension__ static_cast<unsigned __int128>(a) * b >> 64;

@@ -49,8 +49,9 @@ Compiled compile_and_check(const Spec& spec, int arch) {
   const std::size_t wait = ptx.find("griddepcontrol.wait");
   EXPECT_EQ(wait != std::string_view::npos, arch >= 90);
   if (arch >= 90) {
-    EXPECT_LT(wait, std::min({ptx.find("ld.global"), ptx.find("st.global"),
-                              ptx.find("prefetch.global")}));
+    EXPECT_LT(wait, std::min(ptx.find("ld.global"), ptx.find("st.global")));
+    // Only a walk asks L2 for its first job before that, which reads no value.
+    EXPECT_EQ(ptx.find("prefetch.global") < wait, schedule_of(spec.operation).walks);
   }
   return compiled;
 }
