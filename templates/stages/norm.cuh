@@ -49,10 +49,10 @@ template <class T> struct Held {
   }
 };
 
-// A head that is wider than a warp takes turns, and each would wait for its part of the row. Tokens
-// that follow each other mostly have rows that do.
+// With over 256 channels in a head, too few tokens are in flight to hide the wait for their rows.
+// Tokens that follow each other mostly have rows that do.
 template <class T> DEVICE void look_ahead_in_table(const Job<T>& job, const Rotation& rotation) {
-  if constexpr (kHeadTeam && T::kLanes > T::kLaneThreads && kOneAxis && !kTablePerHead) {
+  if constexpr (kHeadTeam && T::kHeadDim > 256 && kOneAxis && !kTablePerHead) {
     if (!rotation.active || job.head > 0) return;
     prefetch_row(job.p.table, job.sample, *rotation.row, job.section.tokens_ahead, job.lane);
   }
