@@ -143,9 +143,10 @@ TEST_P(Combinations, DynamicScalesMeetTheBound) {
 TEST_P(Combinations, LongCallsPrefetchOnlyTheirOwnTensors) {
   const Sample sample(scrambled("d200-r36-o164-half-bf16-linear-cos_sin.bf16-w2", {5, 2}, 40));
   run_and_judge(sample, {4}, kDefaultBlockSize);
-  // A wide head asks for rows of the table too.
-  const Sample wide(scrambled("d512-half-bf16_by_bf16-linear-cos_sin.fp32-head_norm-w8", {2}, 60));
-  run_and_judge(wide, {4}, kDefaultBlockSize);
+  // A wide head asks for rows of the table too, which here ends with the tokens.
+  Workload wide = scrambled("d512-half-bf16_by_bf16-linear-cos_sin.fp32-head_norm-w8", {2}, 60);
+  wide.scramble = 0;
+  run_and_judge(Sample(wide), {4}, kDefaultBlockSize);
 }
 
 TEST_P(Combinations, PackedTokensFindTheirSequenceAmongMany) {
