@@ -9,7 +9,6 @@
 namespace ropejit {
 namespace {
 
-constexpr std::int64_t kScratchBytes = std::int64_t{192} << 20;
 constexpr std::int64_t kLargestStandIn = kScratchBytes / 2;
 constexpr std::int64_t kMostStandIns = 6;
 /// Zeros that stand for every table row, of up to 512 fp64 matrices, and for every index.

@@ -7,6 +7,8 @@
 
 namespace ropejit {
 
+inline constexpr std::int64_t kScratchBytes = std::int64_t{192} << 20;
+
 /// Stand-ins for a problem on capped scratch memory: the same heads, types and order in memory,
 /// fewer tokens if need be, and no pointer to anything of the caller's.
 class Rehearsal {

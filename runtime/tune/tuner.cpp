@@ -33,9 +33,16 @@ cache::TuningRecord record_of(const Plan& plan, const Gpu& gpu, const Launcher& 
 }
 
 /// The default comes first. Each differs from it in one setting.
-std::vector<Launcher> contenders(const Kernel& kernel) {
+std::vector<Launcher> contenders(const Kernel& kernel, std::int64_t bytes) {
+  const Schedule schedule = schedule_of(kernel.spec.operation);
+  if (schedule.walks && bytes > kScratchBytes) {
+    // A far prefetch can win on the short stand-ins, and cost a long walk a tenth. So its default
+    // is half way to the next job, which for a token's team is the short distance.
+    const Launcher usual{&kernel}, nearer{.kernel = &kernel, .lookahead = kShortLookahead};
+    return schedule.team == Team::token ? std::vector{nearer, usual} : std::vector{usual, nearer};
+  }
   std::vector<Launcher> all{{&kernel}};
-  const bool any_block_size = schedule_of(kernel.spec.operation).takes_any_block_size();
+  const bool any_block_size = schedule.takes_any_block_size();
   for (const int block_size : kBlockSizes) {
     if (any_block_size && block_size != kDefaultBlockSize) all.push_back({&kernel, block_size});
   }
@@ -132,7 +139,7 @@ std::optional<Launcher> Tuner::from_record(const Plan& plan, const Gpu& gpu) {
 Launcher Tuner::tune(const Problem& problem, const Plan& plan, const Gpu& gpu,
                      const Launcher& fallback) {
   const Stopwatch watch;
-  const std::vector<Launcher> launchers = contenders(*fallback.kernel);
+  const std::vector<Launcher> launchers = contenders(*fallback.kernel, moved_bytes(problem));
   std::vector<Timing> timings;
   try {
     // Freeing plain memory may wait for the whole GPU, which would break another thread's capture.

@@ -10,7 +10,8 @@
 namespace ropejit {
 
 inline constexpr std::array kBlockSizes{kDefaultBlockSize, 64, 256, 512};
-inline constexpr std::array kLookaheads{kUsualLookahead, 66, 134, 200};
+inline constexpr int kShortLookahead = 66;
+inline constexpr std::array kLookaheads{kUsualLookahead, kShortLookahead, 134, 200};
 
 /// Knows the best launcher for each plan on each GPU: from memory, else from a tuning record, else
 /// by timing block sizes and lookaheads once.

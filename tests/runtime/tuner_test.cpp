@@ -86,6 +86,28 @@ TEST_F(Tuning, LookaheadIsTunedAndStoredBothWays) {
   }
 }
 
+TEST_F(Tuning, ALongWalkIsNotGivenAFarLookahead) {
+  script.execute = false;
+  std::vector<float> values(20'000'000);
+  Probe probe(10'000'000);
+  Tensor gradient = probe.call.tensors[0].input;
+  gradient.data = values.data();
+  for (const NormScope scope : {NormScope::per_head, NormScope::across_heads}) {
+    probe.call.norm.scope = scope;
+    const Problem problem = resolve_backward(probe.call, {{gradient, gradient}}, {});
+    options.tune = false;
+    new_engine().run(problem, nullptr);
+    const unsigned usual = last.tokens_ahead;
+    script.cost = [=](const auto& launch) { return launch.tokens_ahead > usual ? 5.0 : 10.0; };
+    options.tune = true;
+    Engine engine = new_engine();
+    engine.run(problem, nullptr);
+    EXPECT_EQ(engine.statistics().tunings, 1);
+    EXPECT_LE(last.tokens_ahead, usual);
+    EXPECT_EQ(last.tokens_ahead < usual, scope == NormScope::across_heads);
+  }
+}
+
 TEST_F(Tuning, ABackwardOfNoTokensHasNothingToTime) {
   std::array<float, 2> weight{1.0F, 1.0F};
   std::array<float, 2> totals{7.0F, 7.0F};
