@@ -1,4 +1,4 @@
-"""A sample of what `python bench/census/families` checks, and that its checks can fail."""
+"""A sample of what `python tools/census/families` checks, and that its checks can fail."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ from rope_jit import _native
 
 pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
-sys.path.append(str(Path(__file__).parents[2] / "bench"))
+sys.path.append(str(Path(__file__).parents[2] / "tools"))
 
 from census import of_diffusers, of_transformers
 from census.families import survey, table, trials, wrappers

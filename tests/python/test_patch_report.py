@@ -11,7 +11,7 @@ from patch_support import LATENT, assert_same, build, counted, decoder
 
 diffusers = pytest.importorskip("diffusers")
 
-sys.path.append(str(Path(__file__).parents[2] / "bench"))
+sys.path.append(str(Path(__file__).parents[2] / "tools"))
 compare = pytest.importorskip("census.compare")
 
 

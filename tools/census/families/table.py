@@ -14,7 +14,7 @@ Rows = Mapping[str, Row]
 FOLDER = Path(__file__).parents[3] / "models"
 DERIVED = ("transformers", "wrappers", "diffusers")
 HEADER = (
-    "// Written by `python bench/census/families --write`. ../families.jsonc explains the keys.\n"
+    "// Written by `python tools/census/families --write`. ../families.jsonc explains the keys.\n"
 )
 
 

@@ -1,6 +1,6 @@
 """Patch a tiny random model of everything in transformers and diffusers that rotates.
 
-    python bench/census [--library diffusers] [--sample 20 --seed 1] [--exact] [--rows] [NAME...]
+    python tools/census [--library diffusers] [--sample 20 --seed 1] [--exact] [--rows] [NAME...]
 
 Outputs and gradients are compared on the CPU; with --exact, the bits of the outputs. The status
 is 1 if a result is wrong, a report is untrue, or rope-jit warned.

@@ -1,6 +1,6 @@
 """Derive the families of models/ from transformers and diffusers, and check them against those.
 
-    python bench/census/families [--write] [--rows] [NAME...]
+    python tools/census/families [--write] [--rows] [NAME...]
 
 The status is 1 if a description is wrong, or if models/derived/ is out of date without --write.
 """
