@@ -126,7 +126,7 @@ struct Call {
   /// With a norm they may be left out, and then nothing rotates.
   Coefficients coefficients{};
   Positions positions{};
-  /// Pairs per axis, adding up to rotary_dim / 2. Empty means one axis.
+  /// Pairs per axis, adding up to rotary_dim / 2, or their channels. Empty means one axis.
   PerAxis split{};
   Pairing pairing = Pairing::half_split;
   /// Apply the transpose of each pair's matrix: the backward, and for a rotation the inverse.

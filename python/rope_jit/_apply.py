@@ -49,7 +49,7 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
             `split`, or "interleaved_to_half" and "half_to_interleaved", which move channels.
         rotary_dim*, rotary_offset*: R channels from that offset on rotate, and the rest are copied.
             By default R follows from the coefficients.
-        split: Pairs per axis, for positions on up to four axes. A grid of three has Wan's.
+        split: Pairs, or channels, for each of up to four axes. A grid of three has Wan's.
         round_robin: Deal the pairs to the axes in turn, as Qwen3-VL does.
 
     Tensors:

@@ -21,7 +21,7 @@ from rope_jit._options import (
     rotated,
     scopes,
 )
-from rope_jit._places import Places, axes_of_pairs, locate
+from rope_jit._places import Places, axes_of_pairs, locate, split_in_pairs
 
 _COEFFICIENTS = ("cos", "table", "angles", "matrices", "frequencies")
 
@@ -150,7 +150,9 @@ class _Rotation:
     def _paired(self, x: Tensor, pairing: str) -> Tensor:
         """View the last dimension as [pairs, 2]."""
         if pairing == "half_by_axis":
-            sections = x.split([2 * pairs for pairs in self.options["split"]], -1)
+            sections = x.split(
+                [2 * n for n in split_in_pairs(self.options["split"], x.shape[-1] // 2)], -1
+            )
             return torch.cat([self._paired(section, "half") for section in sections], -2)
         if pairing == "interleaved":
             return _split(x, -1, None, 2)
@@ -158,7 +160,7 @@ class _Rotation:
 
     def _unpaired(self, x: Tensor) -> Tensor:
         if self.writes == "half_by_axis":
-            sections = x.split(list(self.options["split"]), -2)
+            sections = x.split(split_in_pairs(self.options["split"], x.shape[-2]), -2)
             return torch.cat([_merge(section.transpose(-1, -2), -2) for section in sections], -1)
         return _merge(x if self.writes == "interleaved" else x.transpose(-1, -2), -2)
 

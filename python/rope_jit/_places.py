@@ -1,5 +1,6 @@
 """Each token's coordinates in PyTorch's operations, as runtime/host/locate.cpp finds them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,12 +96,19 @@ def _on_grid(grid: Any, count: Tensor, last: Any) -> tuple[list[Tensor], Tensor,
     return coordinates[::-1], inside & (count == 0), spans[::-1]
 
 
+def split_in_pairs(split: Sequence[int], pairs: int) -> list[int]:
+    """Return a valid split of so many pairs as pairs, also if it counts channels."""
+    return [size // 2 for size in split] if sum(split) == 2 * pairs else list(split)
+
+
 def axes_of_pairs(options: AnyOptions, axes: int, pairs: int, head_dim: int) -> list[int]:
     """Return the axis whose coordinate each pair takes."""
     split = options.get("split")
     if split is None:
         whole = (options.get("rotary_dim") or head_dim) // 2
         split = [whole - 2 * (whole // 3), whole // 3, whole // 3]
+    else:
+        split = split_in_pairs(split, pairs)
     if flag(options.get("round_robin"), "round_robin"):
         return [j % axes if j < axes * split[j % axes] else 0 for j in range(pairs)]
     return [axis for axis, count in enumerate(split) for _ in range(count)]

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "base/axes.hpp"
 #include "base/fail.hpp"
 #include "runtime/validate/steps.hpp"
 
@@ -185,7 +186,7 @@ void resolve_pairing(const Call& call, Problem& problem) {
     if (task.rotate && channels.pairs() != problem.table.pairs)
       refuse("the pairing half_by_axis needs one rotary_dim for all tensors");
     // Positions check that they add up.
-    std::ranges::transform(call.split, channels.sections.begin(),
+    std::ranges::transform(in_pairs(call.split, 2 * problem.table.pairs), channels.sections.begin(),
                            [](std::int64_t pairs) { return static_cast<std::uint16_t>(pairs); });
   }
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/axes.hpp"
 #include "base/fail.hpp"
 #include "runtime/host/locate.hpp"
 #include "runtime/validate/steps.hpp"
@@ -21,9 +22,10 @@ std::int64_t checked_offset(std::int64_t offset, const char* name) {
 
 void resolve_split(const Call& call, std::int64_t pairs, Operation& operation) {
   if (call.split.empty()) return;
+  const PerAxis split = in_pairs(call.split, 2 * pairs);
   const bool round_robin = call.axis_order == AxisOrder::round_robin;
   std::int64_t total = 0;
-  for (const std::int64_t section : call.split) {
+  for (const std::int64_t section : split) {
     const bool fits = section >= (round_robin ? 1 : 0) && section <= pairs;
     total += fits ? section : pairs + 1;
   }
@@ -34,11 +36,11 @@ void resolve_split(const Call& call, std::int64_t pairs, Operation& operation) {
   // Where every axis has the same coordinate, the split changes nothing.
   const bool one_coordinate = std::holds_alternative<Linear>(call.positions) ||
                               std::holds_alternative<Packed>(call.positions);
-  if (one_coordinate || call.split.size() == 1) return;
-  operation.axes = static_cast<std::uint8_t>(call.split.size());
+  if (one_coordinate || split.size() == 1) return;
+  operation.axes = static_cast<std::uint8_t>(split.size());
   operation.axis_order = call.axis_order;
-  for (std::size_t a = 0; a < call.split.size(); ++a) {
-    operation.split[a] = static_cast<std::uint16_t>(call.split[a]);
+  for (std::size_t a = 0; a < split.size(); ++a) {
+    operation.split[a] = static_cast<std::uint16_t>(split[a]);
   }
 }
 
