@@ -1,7 +1,6 @@
 #include "cli/model_options.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/log.hpp"
 #include "cli/kernel_options.hpp"
@@ -94,11 +93,6 @@ ModelDescription read_given_model(const std::string& path, const Arguments& argu
   ModelDescription model = read_model(path, corrections(arguments));
   for (const UnsupportedRope& rope : model.unsupported) {
     log_line("{} is not supported: {}", rope.name, rope.reason);
-  }
-  std::vector<std::string> said;  // The RoPEs of a tower have the same warnings.
-  for (const RopeDescription& rope : model.ropes) {
-    if (std::exchange(said, rope.warnings) == rope.warnings) continue;
-    for (const std::string& warning : rope.warnings) log_line("{}", warning);
   }
   return model;
 }

@@ -18,47 +18,6 @@ namespace {
 
 using namespace std::string_view_literals;
 
-struct Encoding {
-  std::string_view mark;
-  std::size_t width;     // Bytes per code unit.
-  std::size_t low_byte;  // Which of them holds an ASCII character.
-};
-
-constexpr std::array kEncodings = {
-    Encoding{"\xFF\xFE\0\0"sv, 4, 0}, Encoding{"\0\0\xFE\xFF"sv, 4, 3},
-    Encoding{"\xFF\xFE"sv, 2, 0},     Encoding{"\xFE\xFF"sv, 2, 1},
-    Encoding{"\xEF\xBB\xBF"sv, 1, 0},
-};
-
-Encoding detect_encoding(std::string_view bytes) {
-  for (const Encoding& encoding : kEncodings) {
-    if (bytes.starts_with(encoding.mark)) return encoding;
-  }
-  // JSON begins with an ASCII character, so a zero beside it is UTF-16 without a mark.
-  if (bytes.size() >= 2 && (bytes[0] == '\0') != (bytes[1] == '\0')) {
-    return {"", 2, bytes[0] == '\0' ? 1U : 0U};
-  }
-  return {"", 1, 0};
-}
-
-// Every name and value that matters is ASCII, so all else may become '?'. That reads any Unicode
-// encoding, and a Windows code page in some unrelated path too. A zero would end the input.
-std::string to_ascii(std::string_view bytes) {
-  const Encoding encoding = detect_encoding(bytes);
-  std::string text;
-  text.reserve(bytes.size() / encoding.width);
-  for (std::size_t at = encoding.mark.size(); at + encoding.width <= bytes.size();
-       at += encoding.width) {
-    const auto low = static_cast<unsigned char>(bytes[at + encoding.low_byte]);
-    bool ascii = low != 0 && low < 0x80;
-    for (std::size_t byte = 0; byte < encoding.width; ++byte) {
-      ascii = ascii && (byte == encoding.low_byte || bytes[at + byte] == '\0');
-    }
-    text += ascii ? static_cast<char>(low) : '?';
-  }
-  return text;
-}
-
 std::string_view leading_non_finite(std::string_view text) {
   for (const std::string_view word : {"NaN"sv, "Infinity"sv, "-Infinity"sv}) {
     if (text.front() == word.front() && text.starts_with(word)) return word;
@@ -83,6 +42,8 @@ std::string to_strict_json(std::string_view text, std::string_view what) {
   char last = '\0';  // Blanks aside.
   while (!text.empty()) {
     const char next = text.front();
+    // The parser would take it for the end of the file.
+    if (next == '\0') refuse("{} holds a zero byte, as UTF-16 does; save it as UTF-8", what);
     if (std::isspace(static_cast<unsigned char>(next)) == 0) {
       const bool first_item = (last == '[' || last == '{') && next != ']' && next != '}';
       if ((first_item || last == ',') && ++values > kMaxConfigValues) {
@@ -117,7 +78,8 @@ std::filesystem::path locate_config(const std::filesystem::path& path) {
   const bool pipeline_index = path.filename() == "model_index.json";
   if (!pipeline_index && !std::filesystem::is_directory(path, unreadable)) return path;
   const std::filesystem::path folder = pipeline_index ? path.parent_path() : path;
-  // Wan 2.2 ships two experts of one shape, and Mistral's own format has a params.json.
+  // Wan 2.2 ships two experts of one shape, and Meta's and Mistral's own formats have a
+  // params.json.
   for (const char* name :
        {"transformer/config.json", "config.json", "high_noise_model/config.json", "params.json"}) {
     if (std::filesystem::exists(folder / name, unreadable)) return folder / name;
@@ -148,10 +110,12 @@ Json parse_object(std::string_view bytes, std::string_view what) {
   }
   Json json;
   try {
-    json = Json::parse(to_strict_json(to_ascii(bytes), what));
+    json = Json::parse(to_strict_json(bytes, what));
   } catch (const Json::exception& error) {
-    const std::string_view message = error.what();
-    refuse("{} is not valid JSON: {}", what, shortened(message.substr(message.find(' ') + 1), 200));
+    // Without the bytes that it quotes, which may be no text.
+    std::string_view message = error.what();
+    message = message.substr(0, message.find("; last read")).substr(message.find(' ') + 1);
+    refuse("{} is not valid JSON in UTF-8: {}", what, shortened(message, 200));
   }
   if (!json.is_object()) refuse("{} is {}, but must be a JSON object", what, shown(json));
   return json;

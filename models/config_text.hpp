@@ -6,7 +6,7 @@
 
 #include <nlohmann/json.hpp>
 
-// From a path to bytes, and from bytes to JSON, as people and Python save it.
+// From a path to bytes, and from bytes to JSON, as Python writes it.
 
 namespace ropejit::models {
 

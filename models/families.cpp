@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "base/text.hpp"
 #include "ropejit/model.hpp"
 
 namespace ropejit::models {
@@ -11,6 +12,11 @@ namespace {
 constexpr std::pair<std::string_view, std::string_view> kFamilyFiles[] = {
 #include "families.inc"
 };
+
+std::string letters_of(std::string name) {
+  std::erase_if(name, [](char letter) { return letter == '_' || letter == '-'; });
+  return lowercase(name);
+}
 
 }  // namespace
 
@@ -36,17 +42,23 @@ Json Families::row(const std::string& name) const {
 
 std::optional<Json> Families::find(const std::string& type) const {
   if (type.starts_with('.') || !rows_.contains(type)) return std::nullopt;
-  return std::make_optional<Json>(row(type));
+  Json found = row(type);
+  const Json checked = table(".checked");
+  for (const auto& [release, types] : checked.items()) {
+    if (std::find(types.begin(), types.end(), type) != types.end()) found["@checked"] = release;
+  }
+  return std::make_optional<Json>(std::move(found));
 }
 
-std::string Families::recognise(const Json& config) const {
-  const auto present = [&](const Json& key) { return config.contains(key.get<std::string>()); };
-  for (const auto& [name, own] : rows_.items()) {
-    const auto signs = own.find("@signs");
-    if (signs != own.end() && std::all_of(signs->begin(), signs->end(), present)) return name;
+std::string Families::type_of_class(const std::string& name) const {
+  const std::string stem = letters_of(name.substr(0, name.rfind("For")));
+  for (const auto& [type, own] : rows_.items()) {
+    if (!type.starts_with('.') && letters_of(type) == stem) return type;
   }
   return "";
 }
+
+Json Families::table(const std::string& name) const { return rows_.value(name, Json::object()); }
 
 std::vector<std::string> Families::types() const {
   std::vector<std::string> names;

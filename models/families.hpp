@@ -21,8 +21,11 @@ class Families {
   [[nodiscard]] Json row(const std::string& name) const;
   /// The same for a name from a config or a user, to whom the dotted rows do not exist.
   [[nodiscard]] std::optional<Json> find(const std::string& type) const;
-  /// The type whose "@signs" are all among the keys of `config`, or an empty string.
-  [[nodiscard]] std::string recognise(const Json& config) const;
+  /// The type that a class of transformers is named after, as qwen3_moe for Qwen3MoeForCausalLM, or
+  /// an empty string.
+  [[nodiscard]] std::string type_of_class(const std::string& name) const;
+  /// A dotted row that is a table of its own. It is empty where these rows lack it.
+  [[nodiscard]] Json table(const std::string& name) const;
   /// The types that have a RoPE, sorted.
   [[nodiscard]] std::vector<std::string> types() const;
 

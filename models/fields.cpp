@@ -1,6 +1,7 @@
 #include "models/fields.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <utility>
@@ -14,6 +15,21 @@ namespace {
 // Far above any real size or length, and low enough that sums and doubles of it are exact.
 constexpr double kLargestInteger = 0x1p40;
 constexpr std::size_t kMostElements = 4096;
+
+using Synonyms = std::array<const char*, 5>;
+
+constexpr Synonyms kHeadCounts = {"num_attention_heads", "num_heads", "n_heads", "n_head"};
+constexpr Synonyms kHeadSizes = {"head_dim", "attention_head_dim", "kv_channels", "d_head",
+                                 "head_size"};
+// A file that holds a size under any of these names never gets the class's default for it.
+constexpr std::array kSynonyms = {
+    kHeadCounts, kHeadSizes, Synonyms{"hidden_size", "dim", "d_model", "n_embd"},
+    Synonyms{"num_key_value_heads", "num_kv_heads", "n_kv_heads"},
+    Synonyms{"rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon"}};
+
+bool is_given(const Field& config, const char* name) {
+  return name != nullptr && config[name].is_number();
+}
 
 }  // namespace
 
@@ -42,6 +58,17 @@ bool Field::is(const Json& value) const {
 const Json& Field::object() const {
   if (!is_object()) must_be("an object");
   return *value_;
+}
+
+Json Field::json() const {
+  record();
+  return *this ? *value_ : Json();
+}
+
+Field Field::at_path(const std::string& path) const {
+  const std::size_t dot = path.find('.');
+  const Field outer = (*this)[path.substr(0, dot)];
+  return dot == std::string::npos ? outer : outer[path.substr(dot + 1)];
 }
 
 bool Field::mentions(const std::string& key) const { return *this && object().contains(key); }
@@ -101,6 +128,11 @@ std::string Field::text_or(const std::string& fallback) const {
   return *this ? value_->get<std::string>() : fallback;
 }
 
+bool holds_heads(const Field& config) {
+  const auto given = [&](const char* name) { return is_given(config, name); };
+  return std::ranges::any_of(kHeadCounts, given) || std::ranges::any_of(kHeadSizes, given);
+}
+
 Fields::Fields(Field config, const Json& row, Layers layers)
     : config_(std::move(config)), row_(row, ""), layers_(std::move(layers)) {}
 
@@ -140,11 +172,23 @@ Field Fields::given(const std::string& name) const {
   if (!spellings) return config_[name];
   for (const Field& spelling : spellings.elements()) {
     const std::string path = spelling.text_or("");
-    const std::size_t dot = path.find('.');
-    Field field = config_[path.substr(0, path.find_first_of(".["))];
-    if (dot != std::string::npos) field = field[path.substr(dot + 1)];
+    Field field = config_.at_path(path.substr(0, path.find('[')));
     if (path.ends_with("[]")) field = of_these_layers(field);
     if (field) return field;
+  }
+  return {};
+}
+
+Field Fields::under_other_name(std::string_view name) const {
+  const Json idle = row_["@idle"].json();
+  const auto is_name = [&](const char* other) { return other != nullptr && other == name; };
+  for (const Synonyms& names : kSynonyms) {
+    if (std::ranges::none_of(names, is_name)) continue;
+    for (const char* other : names) {
+      // A name that the row lists has a meaning of its own.
+      if (!is_given(config_, other) || reads(other)) continue;
+      if (std::find(idle.begin(), idle.end(), other) == idle.end()) return config_[other];
+    }
   }
   return {};
 }
@@ -162,6 +206,7 @@ Field Fields::first(Names names, bool null_takes_default) const {
     if (name[0] != '@') {
       if (Field field = given(name)) return field;
       if (!null_takes_default && config_.mentions(name)) continue;
+      if (Field field = under_other_name(name)) return field;
     }
     if (Field standard = row_[name]) return standard;
   }

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -40,10 +41,15 @@ class Field {
   [[nodiscard]] bool mentions(const std::string& key) const;
   [[nodiscard]] std::vector<std::string> keys() const;
   [[nodiscard]] bool is_object() const { return value_ != nullptr && value_->is_object(); }
+  [[nodiscard]] bool is_number() const { return value_ != nullptr && value_->is_number(); }
   [[nodiscard]] bool is_list() const { return value_ != nullptr && value_->is_array(); }
   /// Whether this field has that value, of whatever type.
   [[nodiscard]] bool is(const Json& value) const;
   [[nodiscard]] const Json& object() const;
+  /// The value, of whatever type, or null.
+  [[nodiscard]] Json json() const;
+  /// The member that `path` names; "a.b" is b within a.
+  [[nodiscard]] Field at_path(const std::string& path) const;
   /// The elements of this list, of which there may be a few thousand at most.
   [[nodiscard]] std::vector<Field> elements() const;
 
@@ -61,6 +67,9 @@ class Field {
   std::string name_;
   Readings* readings_ = nullptr;
 };
+
+/// Whether this part of a config says how many heads it has or how large they are, by any name.
+bool holds_heads(const Field& config);
 
 /// The layers of one type.
 struct Layers {
@@ -93,6 +102,8 @@ class Fields {
   [[nodiscard]] bool is_set(const std::string& name) const;
   /// What the config has for `name`, under any of the row's names for it.
   [[nodiscard]] Field given(const std::string& name) const;
+  /// What it has under a name that other formats use for the same size.
+  [[nodiscard]] Field under_other_name(std::string_view name) const;
   [[nodiscard]] Field of_these_layers(const Field& list) const;
 
   Field config_;

@@ -15,6 +15,11 @@ ropejit::Grid ropejit::fit_grid(const RopeDescription& rope, const PerAxis& size
     refuse("the grid is [{}], but needs a positive size for each of the {} axes",
            fmt::join(sizes, ", "), rope.split.size());
   }
+  if (rope.moves_grid) {
+    fail(ErrorCode::unsupported,
+         "this model centres or spreads a grid by a rule of its own; pass its positions, or the "
+         "grid's origin or step");
+  }
   Grid grid{.sizes = sizes};
   if (rope.trained_grid.size() != 2) return grid;
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "models/cases.hpp"
 
 namespace ropejit::models {
 namespace {
@@ -57,6 +58,19 @@ bool scales_some_layers_only(const Fields& fields) {
   return std::distance(indices.begin(), indices.lower_bound(layers)) < layers;
 }
 
+// One entry of "@scaling": a constant, or the first of a list that the config has a value for.
+Json parameter_from(const Field& config, const Json& sources) {
+  if (!sources.is_array()) return sources;
+  for (const Json& source : sources) {
+    if (!source.is_string()) return source;
+    const auto& path = source.get_ref<const std::string&>();
+    const bool inverse = path.starts_with("1/");
+    const Field field = config.at_path(path.substr(inverse ? 2 : 0));
+    if (field) return inverse ? Json(1 / field.number()) : field.json();
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 std::vector<Json> layer_rows(const Tower& tower) {
@@ -82,16 +96,12 @@ std::vector<Json> layer_rows(const Tower& tower) {
     for (const Json& change : changes) {
       if (unused(change)) parameters[change.at("@name").get<std::string>()].record();
     }
-    std::erase_if(changes, unused);
+    std::erase_if(changes,
+                  [&](const Json& each) { return unused(each) && each.at("@name") != "indexer"; });
   }
   std::vector<Json> rows;
-  for (const Json& change : changes) {
-    Json& row = rows.emplace_back(tower.row);
-    row.update(change);
-    // A layer's names come on top of the tower's.
-    const Json names = tower.row.value("@names", Json::object());
-    for (const auto& [name, spellings] : names.items()) row["@names"].emplace(name, spellings);
-  }
+  rows.reserve(changes.size());
+  for (const Json& change : changes) rows.push_back(changed(tower.row, change));
   return rows;
 }
 
@@ -109,6 +119,12 @@ Fields layer_fields(const Field& config, const Json& row) {
 // Parameters that are not keyed by layer type hold for the layers that the family scales. Where
 // rope_scaling stands beside keyed rope_parameters, it changes those.
 Field layer_parameters(const Fields& fields, Json& merged, Readings& readings) {
+  if (const Field own = fields["@scaling"]) {
+    for (const auto& [name, sources] : own.object().items()) {
+      merged[name] = parameter_from(fields.config(), sources);
+    }
+    return {merged, merged.at("rope_type").get<std::string>()};
+  }
   const std::string layer = fields["@name"].text_or("");
   Field all = all_parameters(fields);
   if (!keyed_layers(all).empty()) return all[layer];

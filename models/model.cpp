@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/fail.hpp"
+#include "models/cases.hpp"
 #include "models/config_text.hpp"
 #include "models/fields.hpp"
 #include "models/layers.hpp"
@@ -51,21 +52,34 @@ std::string absence_of_rope(const Tower& tower) {
   return "";
 }
 
+// A file that fits two models waits for the option that tells them apart.
+void require_choice(const Tower& tower, const RopeOptions& options) {
+  const Field ask = Field(tower.row, "")["@ask"];
+  const Field option = ask["for"];
+  const bool given = (option.is("theta") && options.theta) ||
+                     (option.is("pairing") && options.pairing) ||
+                     (option.is("scaling") && !options.scaling.empty());
+  if (ask && !given) fail(ErrorCode::unsupported, "{}", ask["because"].text_or(""));
+}
+
 RopeDescription describe_layer(const Tower& tower, const Fields& fields, const Field& scaling,
                                const RopeOptions& options, Readings& readings) {
   Json merged;
   const Field parameters = layer_parameters(fields, merged, readings);
   RopeDescription rope = read_rope(fields, parameters, scaling, options);
   rope.model_type = tower.type;
+  rope.checked_against = tower.row.value("@checked", "");
   rope.dtype = read_dtype(tower.config);
   return rope;
 }
 
 // `section` is the part of the config whose keys this tower answers for.
 void add_tower(ModelDescription& model, Tower tower, const Field& section,
-               const RopeOptions& options) {
+               const RopeOptions& options, Unread unread) {
   Readings readings;
   tower.config = tower.config.recorded_in(&readings);
+  tower.row = with_cases(tower.row, tower.config);
+  require_choice(tower, options);
   if (const std::string absence = absence_of_rope(tower); !absence.empty()) {
     if (model.ropes.empty()) fail(ErrorCode::unsupported, "{}", absence);
     return;
@@ -73,6 +87,7 @@ void add_tower(ModelDescription& model, Tower tower, const Field& section,
   for (const std::string& key : tower.row.value("@idle", std::vector<std::string>())) {
     tower.config[key].record();
   }
+  for (const Field& field : tower.idle) field.recorded_in(&readings).record();
   const Json given = parse_scaling(options.scaling);
   const Field scaling(given, "scaling", &readings);
   std::vector<RopeDescription> ropes;
@@ -87,42 +102,42 @@ void add_tower(ModelDescription& model, Tower tower, const Field& section,
     }
   }
   if (ropes.empty()) return;
-  std::vector<std::string> warnings =
-      unread_keys(section, scaling, {ropes, readings, options, tower.known, tower.config.name()});
-  if (!tower.trouble.empty()) {
-    warnings.push_back(
-        fmt::format("the config was read as one of an unknown type, but {}", tower.trouble));
+  if (unread == Unread::refused) {
+    refuse_unread_keys(section, scaling,
+                       {ropes, readings, options, tower.known, tower.config.name()});
   }
-  for (RopeDescription& rope : ropes) {
-    rope.warnings = warnings;
-    model.ropes.push_back(std::move(rope));
-  }
+  model.ropes.insert(model.ropes.end(), ropes.begin(), ropes.end());
 }
 
 // No trouble with another tower keeps a user from the main one.
-void add_other_tower(ModelDescription& model, const Tower& tower) {
+void add_other_tower(ModelDescription& model, const Tower& tower, Unread unread) {
+  std::string reason = tower.trouble;
   try {
-    if (!tower.trouble.empty()) refuse("{}", tower.trouble);
-    add_tower(model, tower, tower.config, {});
+    if (reason.empty()) add_tower(model, tower, tower.config, {}, unread);
   } catch (const Error& error) {
-    model.unsupported.push_back({tower.name, error.what()});
+    reason = fmt::format("{}. Options reach the main tower alone, so for this one set {} to {}",
+                         error.what(), option("model_type"), tower.type);
   }
+  if (!reason.empty()) model.unsupported.push_back({tower.name, reason});
 }
 
 }  // namespace
 
 ModelDescription describe_model(std::string_view config, const Families& families,
-                                const RopeOptions& options) {
+                                const RopeOptions& options, Unread unread) {
   const Json json = parse_object(config, "the config");
   const Field top(json, "");
   const std::vector<Tower> towers = find_towers(top, families, options);
   ModelDescription model;
-  add_tower(model, towers.front(), top, options);
+  // A tower that the user has picked from a whole model answers for its own keys alone.
+  const Tower& main = towers.front();
+  const bool picked = main.row.value("@tower", "") == "vision" && main.config;
+  add_tower(model, main, picked ? main.config : top, options, unread);
   if (model.ropes.empty()) {
     const UnsupportedRope& rope = model.unsupported.front();
     fail(ErrorCode::unsupported, "{} is not supported: {}", rope.name, rope.reason);
   }
-  for (const Tower& tower : std::span(towers).subspan(1)) add_other_tower(model, tower);
+  for (const Tower& tower : std::span(towers).subspan(1)) add_other_tower(model, tower, unread);
   for (RopeDescription& rope : model.ropes) {
     if (!rope.dtype) rope.dtype = read_dtype(top);
     if (!rope.dtype) rope.dtype = model.ropes.front().dtype;
@@ -152,7 +167,7 @@ RopeDescription describe_rope(const RopeOptions& options) {
   if (!options.model_type.empty()) return parse_model("{}", options).ropes.front();
   ModelDescription model;
   models::add_tower(model, {.name = "rope", .row = models::Families::built_in().row(".arguments")},
-                    {}, options);
+                    {}, options, models::Unread::refused);
   return model.ropes.front();
 }
 

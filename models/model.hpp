@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 #include "models/families.hpp"
@@ -7,8 +8,11 @@
 
 namespace ropejit::models {
 
-/// `parse_model` by these rows. The census tries rows with it before they are built in.
+enum class Unread : std::uint8_t { refused, ignored };
+
+/// `parse_model` by these rows. The census tries rows with it before they are built in, and has
+/// unread keys ignored to learn which keys a class ignores.
 ModelDescription describe_model(std::string_view config, const Families& families,
-                                const RopeOptions& options);
+                                const RopeOptions& options, Unread unread = Unread::refused);
 
 }  // namespace ropejit::models

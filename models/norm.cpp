@@ -53,8 +53,6 @@ void read_norm(RopeDescription& rope, const Fields& fields) {
   norm.epsilon = epsilon.number();
   norm.weight_offset = fields["@norm_offset"].number_or(0);
   rope.qk_norm = own;
-  if (norm.kind == NormKind::rms && !norm.after_rotation && !own.bias && !own.head_weights)
-    rope.norm = norm;
 }
 
 }  // namespace ropejit::models

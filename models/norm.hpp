@@ -5,7 +5,7 @@
 
 namespace ropejit::models {
 
-/// Sets `qk_norm`, and `norm` too if that is a plain RMSNorm before the rotation.
+/// Sets `qk_norm`.
 void read_norm(RopeDescription& rope, const Fields& fields);
 
 }  // namespace ropejit::models

@@ -2,7 +2,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <nlohmann/json.hpp>
@@ -51,16 +50,11 @@ Report scaling_report(const Scaling& scaling) {
   return report;
 }
 
-Report norm_report(const Norm& norm) {
-  if (norm.scope == NormScope::none) return nullptr;
-  return {{"scope", kNormNames.at(static_cast<std::size_t>(norm.scope))},
-          {"epsilon", norm.epsilon},
-          {"weight_offset", norm.weight_offset}};
-}
-
-Report qk_norm_report(const ModelNorm& own) {
-  Report report = norm_report(own.norm);
-  if (report.is_null()) return report;
+Report norm_report(const ModelNorm& own) {
+  if (own.norm.scope == NormScope::none) return nullptr;
+  Report report = {{"scope", kNormNames.at(static_cast<std::size_t>(own.norm.scope))},
+                   {"epsilon", own.norm.epsilon},
+                   {"weight_offset", own.norm.weight_offset}};
   report["kind"] = kNormKindNames.at(static_cast<std::size_t>(own.norm.kind));
   report["after"] = own.norm.after_rotation;
   report["weight"] = own.weight;
@@ -96,26 +90,14 @@ Report rope_report(const RopeDescription& rope) {
       {"heads", count_report(rope.heads)},
       {"kv_heads", count_report(rope.kv_heads)},
       {"dtype", dtype_report(rope.dtype)},
-      {"norm", norm_report(rope.norm)},
-      {"qk_norm", qk_norm_report(rope.qk_norm)}};
+      {"qk_norm", norm_report(rope.qk_norm)},
+      {"checked_against", rope.checked_against.empty() ? Report() : Report(rope.checked_against)}};
+  if (rope.reversed_axes) report["reversed_axes"] = true;
+  if (rope.moves_grid) report["moves_grid"] = true;
   if (rope.latent_dim != 0) report["latent_dim"] = rope.latent_dim;
   if (!rope.trained_grid.empty()) {
     report["trained_grid"] =
         std::vector<std::int64_t>(rope.trained_grid.begin(), rope.trained_grid.end());
-  }
-  return report;
-}
-
-// The RoPEs of a tower follow each other, and have the same warnings.
-Report warnings_report(const ModelDescription& model) {
-  Report report = Report::array();
-  std::optional<std::string> last_tower;
-  for (const RopeDescription& rope : model.ropes) {
-    const std::string tower = rope.name.substr(0, rope.name.find('.'));
-    if (std::exchange(last_tower, tower) == tower) continue;
-    for (const std::string& message : rope.warnings) {
-      report.push_back({{"name", tower}, {"message", message}});
-    }
   }
   return report;
 }
@@ -131,9 +113,6 @@ std::string ropejit::json_text(const ModelDescription& model) {
   }
   for (const UnsupportedRope& rope : model.unsupported) {
     report["unsupported"].push_back({{"name", rope.name}, {"reason", rope.reason}});
-  }
-  if (const Report warnings = models::warnings_report(model); !warnings.empty()) {
-    report["warnings"] = warnings;
   }
   return report.dump(2, ' ', false, Report::error_handler_t::replace);
 }

@@ -69,6 +69,15 @@ std::int64_t read_head_dim(const Fields& fields, std::int64_t heads) {
   return width.integer() * fields.times("hidden_size") / heads;
 }
 
+PerAxis split_by_rule(const Field& rule, std::int64_t rotary_dim) {
+  const std::vector<Field> terms = rule.elements();
+  const std::int64_t later_axes = terms[0].integer() - 1;
+  const std::int64_t channels = rotary_dim / terms[1].integer() * terms[2].integer();
+  PerAxis split = {rotary_dim - later_axes * channels};
+  for (std::int64_t axis = 0; axis < later_axes; ++axis) split.push_back(channels);
+  return in_pairs(split, rotary_dim);
+}
+
 std::int64_t read_rotary_dim(const RopeDescription& rope, const Fields& fields,
                              const Field& parameters, const Field& scaling) {
   if (const Field channels = fields.find({"qk_rope_head_dim", "rotary_dim"})) {
@@ -77,6 +86,7 @@ std::int64_t read_rotary_dim(const RopeDescription& rope, const Fields& fields,
   if (const Field step = fields["@window_step"]) {
     return rope.head_dim - rope.head_dim % step.integer();
   }
+  if (const Field rule = fields["@first_axis"]) return 2 * split_by_rule(rule, rope.head_dim)[0];
   if (rope.scaling.kind == Scaling::Kind::proportional) return rope.head_dim;
   Field field = scaling["partial_rotary_factor"].otherwise(fields["@fraction"]);
   if (fields.reads("partial_rotary_factor") || fields.reads("rotary_pct")) {
@@ -107,24 +117,22 @@ std::int64_t read_latent_dim(const Fields& fields) {
   return rank && fields["qk_nope_head_dim"] && !fields["index_head_dim"] ? rank.integer(0) : 0;
 }
 
-PerAxis split_by_rule(const Field& rule, std::int64_t rotary_dim) {
-  const std::vector<Field> terms = rule.elements();
-  const std::int64_t later_axes = terms[0].integer() - 1;
-  const std::int64_t channels = rotary_dim / terms[1].integer() * terms[2].integer();
-  PerAxis split = {rotary_dim - later_axes * channels};
-  for (std::int64_t axis = 0; axis < later_axes; ++axis) split.push_back(channels);
-  return in_pairs(split, rotary_dim);
-}
-
 void read_axes(RopeDescription& rope, const Fields& fields, const Field& parameters,
-               const RopeOptions& options) {
+               const Field& scaling, const RopeOptions& options) {
+  const Field channels = fields.find({"axes_dims_rope", "axes_dim_rope", "rope_axes_dim"});
+  // As in the engines, sections give axes to a model whose class has none.
+  const bool open = !channels && !fields["@axes"] && !fields.reads("mrope_section");
   const auto parameter = [&](const char* name) {
-    return fields.reads(name) ? parameters[name].otherwise(fields[name]) : Field();
+    const Field own = open || fields.reads(name) ? parameters[name] : Field();
+    return scaling[name].otherwise(own).otherwise(fields[name]);
   };
   const Field sections = parameter("mrope_section");
-  const Field channels = fields.find({"axes_dims_rope", "axes_dim_rope", "rope_axes_dim"});
-  const bool round_robin =
-      parameter("mrope_interleaved").otherwise(fields["@round_robin"]).flag_or(false);
+  Field dealt = sections ? parameter("mrope_interleaved") : Field();
+  if (sections && (open || fields.reads("mrope_interleaved"))) {
+    dealt = dealt.otherwise(scaling["interleaved"]).otherwise(parameters["interleaved"]);
+  }
+  const bool round_robin = dealt.otherwise(fields["@round_robin"]).flag_or(false);
+  rope.reversed_axes = fields["@reversed_axes"].flag_or(false);
   rope.axis_order =
       options.axis_order.value_or(round_robin ? AxisOrder::round_robin : AxisOrder::sections);
 
@@ -166,15 +174,18 @@ double read_theta(const Fields& fields, const Field& parameters, const Field& sc
 double read_alpha(const Fields& fields, const Field& parameters) {
   const Field alpha = parameters["alpha"];
   if (!fields["@alpha"] || !alpha || alpha.recorded_in(nullptr).is(0)) return 0;
-  const Field type = parameters["rope_type"].otherwise(parameters["type"]);
+  const Field type = scaling_type(parameters);
   if (!type.recorded_in(nullptr).is("dynamic")) return 0;
   if (alpha.number() < 0) refuse("{} is {}, but must be positive", alpha.name(), alpha.number());
-  // Published files carry the keys of other scalings beside it, which no code reads.
-  for (const char* idle : {"beta_fast", "beta_slow", "mscale", "mscale_all_dim"}) {
-    parameters[idle].record();
-  }
   type.record();
   return alpha.number();
+}
+
+// vLLM's "ntk" multiplies theta by the factor, and slows every pair by one rung of it more.
+void apply_fixed_ntk(RopeDescription& rope, const Field& parameters) {
+  if (!scaling_type(parameters).recorded_in(nullptr).is("ntk")) return;
+  rope.theta *= rope.scaling.factor;
+  rope.scaling.factor = std::pow(rope.scaling.factor, 2 / static_cast<double>(rope.rotary_dim));
 }
 
 PerAxis read_trained_grid(const Fields& fields) {
@@ -184,7 +195,10 @@ PerAxis read_trained_grid(const Fields& fields) {
 }
 
 void read_pairing(RopeDescription& rope, const Fields& fields, const RopeOptions& options) {
-  const bool interleaved = fields.find({"rope_interleave", "@interleaved"}).flag_or(false);
+  // MLX writes rope_traditional into the config of any type.
+  const bool interleaved = fields.config()["rope_traditional"]
+                               .otherwise(fields.find({"rope_interleave", "@interleaved"}))
+                               .flag_or(false);
   const Pairing halves =
       fields["@by_axis"].flag_or(false) ? Pairing::half_by_axis : Pairing::half_split;
   rope.pairing = options.pairing.value_or(interleaved ? Pairing::interleaved : halves);
@@ -205,14 +219,16 @@ RopeDescription read_rope(const Fields& fields, const Field& parameters, const F
   read_heads(rope, fields);
   read_window(rope, fields, parameters, scaling, options);
   rope.latent_dim = read_latent_dim(fields);
-  read_axes(rope, fields, parameters, options);
+  read_axes(rope, fields, parameters, scaling, options);
   rope.theta = options.theta ? *options.theta : read_theta(fields, parameters, scaling);
   if (alpha != 0 && !options.theta) {
     const auto channels = static_cast<double>(rope.rotary_dim);
     rope.theta *= std::pow(alpha, channels / (channels - 2));
   }
+  apply_fixed_ntk(rope, scaling.otherwise(parameters));
   read_pairing(rope, fields, options);
   rope.grid = fields["@grid"].flag_or(false);
+  rope.moves_grid = fields["@moves_grid"].flag_or(false);
   rope.trained_grid = read_trained_grid(fields);
   read_norm(rope, fields);
   validate(rope);

@@ -22,14 +22,17 @@ struct Lengths {
 };
 
 Scaling::Kind scaling_kind(const Field& parameters, const Field& aliases) {
-  const Field type = parameters["rope_type"].otherwise(parameters["type"]);
+  const Field type = scaling_type(parameters);
   if (!type && parameters["factor"]) {
     refuse("{} has a factor but no rope_type; add one, or pass {}", parameters.name(),
            option("scaling"));
   }
   const std::string given = type.text_or("default");
-  const std::string name = aliases[given].text_or(given);
-  if (name == "default") return Scaling::Kind::none;
+  const std::string name = usual_scaling_name(aliases[given].text_or(given));
+  if (given == "mrope" && !aliases[given] && !parameters["mrope_section"]) {
+    refuse("{} is \"mrope\", but {} is missing; add it, or pass {} and {}", type.name(),
+           parameters["mrope_section"].name(), option("split"), option("scaling"));
+  }
   const auto* known = std::find(kScalingNames.begin(), kScalingNames.end(), name);
   if (known == kScalingNames.end()) {
     fail(ErrorCode::unsupported, "{} is {}, an unknown scaling; pass one of {} with {}, or {}",
@@ -70,9 +73,12 @@ double yarn_scale(const Field& parameters, const Fields& fields, double factor) 
   const double ratio = gain(mscale != 0 ? mscale : 1) / gain(all_dim);
   // Parameters that are keyed by layer type are taken as they stand.
   const bool keyed = parameters.name().ends_with("." + fields["@name"].text_or(""));
+  // The engines' names stand for DeepSeek's own code, in which either counts without the other.
+  const bool counts =
+      (mscale != 0 && all_dim != 0) || scaling_type(unsettled).text_or("").starts_with("deepseek");
   const double scale = parameters["attention_factor"]
                            .otherwise(keyed ? Field() : fields["@yarn_scale"])
-                           .number_or(mscale != 0 && all_dim != 0 ? ratio : gain(1));
+                           .number_or(counts ? ratio : gain(1));
   // transformers ignores either of them without the other, and both beside attention_factor.
   if (std::abs(ratio - scale) <= 1e-6 * scale) {
     parameters["mscale"].record();
@@ -151,21 +157,20 @@ Scaling read_kind(Scaling::Kind kind, const Field& parameters, const Lengths& le
   return scaling;
 }
 
-// Mistral's params.json has a block of its own, with other names.
-Scaling read_yarn_block(const Field& block, const Fields& fields) {
-  Scaling scaling{.kind = Scaling::Kind::yarn,
-                  .factor = required(block["factor"]).number(),
-                  .original_length = required(block[kOriginalLength]).integer()};
-  scaling.beta_fast = block["beta"].number_or(scaling.beta_fast);
-  scaling.beta_slow = block["alpha"].number_or(scaling.beta_slow);
-  if (block["apply_scale"].flag_or(true)) scaling.scale = yarn_scale({}, fields, scaling.factor);
-  return scaling;
-}
-
 }  // namespace
 
+Field scaling_type(const Field& parameters) {
+  return parameters["rope_type"].otherwise(parameters["type"]);
+}
+
+std::string usual_scaling_name(const std::string& name) {
+  if (name == "default" || name == "mrope") return "none";
+  if (name == "deepseek_yarn" || name == "deepseek_llama_scaling") return "yarn";
+  if (name == "ntk") return "linear";  // With a greater theta, which `read_rope` sees to.
+  return name == "su" ? "longrope" : name;
+}
+
 Scaling read_scaling(const Field& parameters, const Fields& fields) {
-  if (const Field block = fields["yarn"]) return read_yarn_block(block, fields);
   const Field longest = fields[kLongestLength];
   // As in transformers, a trained length at the top level wins: Phi-3 keeps it there.
   const Field trained =

@@ -24,6 +24,12 @@ inline constexpr std::array<std::string_view, kScalingNames.size()> kScalingKeys
      "short_mscale and long_mscale, attention_factor, factor, or max_position_embeddings"),
     "factor and partial_rotary_factor"};
 
+/// The field that names the scaling.
+Field scaling_type(const Field& parameters);
+
+/// One of `kScalingNames` for what configs and engines call it; any other name as it is.
+std::string usual_scaling_name(const std::string& name);
+
 /// The scaling that a config's `parameters` (its rope_scaling or rope_parameters) ask for.
 Scaling read_scaling(const Field& parameters, const Fields& fields);
 

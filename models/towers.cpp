@@ -10,6 +10,7 @@
 
 #include "base/fail.hpp"
 #include "models/option.hpp"
+#include "models/recognise.hpp"
 
 namespace ropejit::models {
 namespace {
@@ -55,12 +56,8 @@ std::string main_key(const Tower& whole) {
   return whole.row.value("@main", "text_config");
 }
 
-// Wan's own format has both fields, and a task such as "t2v" for its model_type.
 std::string root_type(const Field& root, const Families& families, const RopeOptions& options) {
-  if (options.model_type.empty()) {
-    const Field type = root["_class_name"].otherwise(root["model_type"]);
-    return type ? type.text_or("") : families.recognise(root.object());
-  }
+  if (options.model_type.empty()) return recognised_type(root, families);
   if (!families.find(options.model_type)) {
     fail(ErrorCode::unsupported,
          "{} is {}, which is not a known type; `rope-jit describe --list-types` lists those",
@@ -69,49 +66,82 @@ std::string root_type(const Field& root, const Families& families, const RopeOpt
   return options.model_type;
 }
 
-Tower as_unknown(Tower tower, const Families& families) {
-  tower.row = families.row(".unknown");
-  tower.known = false;
-  return tower;
+bool is_tower(const std::string& type, const Families& families) {
+  return families.find(type).value_or(Json::object()).contains("@tower");
+}
+
+std::string unknown_type(const std::string& type) {
+  return type.empty() ? "the config has no model_type or _class_name"
+                      : fmt::format("model type {} is unknown", shown(type));
 }
 
 Tower make_main(const Field& config, const std::string& type, const Families& families,
                 const RopeOptions& options) {
   Tower tower{.type = type, .config = config};
-  const std::optional<Json> row = families.find(type);
-  if (row) {
-    tower.row = *row;
-    if (row->contains("@no_rope")) tower.trouble = fmt::format("{} has no RoPE of its own", type);
+  if (const std::optional<Json> row = families.find(type)) {
+    if (row->contains("@no_rope")) fail(ErrorCode::unsupported, "{} has no RoPE of its own", type);
     if (const Field reason = Fields(config, *row)["@unsupported"]) {
-      tower.trouble = fmt::format("{} is not supported: {}", type, refusal(reason.text_or("")));
+      fail(ErrorCode::unsupported, "{} is not supported: {}", type, refusal(reason.text_or("")));
     }
-    if (tower.trouble.empty()) return tower;
+    tower.row = *row;
+  } else if (const std::optional<Json> wrapper = wrapper_row(config, families)) {
+    tower.row = *wrapper;
+  } else if (options.pairing) {
+    tower.row = families.row(".unknown");
+    tower.known = false;
+  } else {
+    fail(ErrorCode::unsupported,
+         "{}, so the pairing of its channels is too; pass {}, name a known type that it follows "
+         "with {}, or {}",
+         unknown_type(type), "--pairing (Python: interleaved=)", option("model_type"), kTryPatch);
   }
-  if (options.pairing) return as_unknown(std::move(tower), families);
-  if (row) fail(ErrorCode::unsupported, "{}", tower.trouble);
-  const std::string problem = type.empty() ? "the config has no model_type or _class_name"
-                                           : fmt::format("model type {} is unknown", shown(type));
-  fail(ErrorCode::unsupported,
-       "{}, so the pairing of its channels is too; pass {}, name a known type that it follows "
-       "with {}, or {}",
-       problem, "--pairing (Python: interleaved=)", option("model_type"), kTryPatch);
+  return tower;
 }
 
-Tower main_part(Tower whole, const Part& part, const Families& families,
+// Where a wrapper lacks its main part, the part's fields may stand under another key or at the top
+// level. The class would then build a default that nobody meant.
+Tower main_part(const Tower& whole, Part part, const Families& families,
                 const RopeOptions& options) {
-  if (!part.config && part.is("flat")) {
-    return make_main(whole.config, part.type(families), families, options);
+  const Field& top = whole.config;
+  if (!part.config && part.is("flat"))
+    return make_main(top, part.type(families), families, options);
+  if (const std::string key = language_key(top); !part.config && part.key == "text_config") {
+    if (!key.empty() && !whole.row.at("@parts").contains(key)) part.config = top[key];
   }
-  // Its class would ignore the fields at the top level, and build a default that nobody meant.
-  if (!part.config && (part.is("needed") || whole.config["num_attention_heads"])) {
-    whole.trouble = fmt::format("{} is missing", part.config.name());
-    if (options.pairing) return as_unknown(std::move(whole), families);
-    refuse("{}; add it, name the language model's type with {}, or {}", whole.trouble,
-           option("model_type"), kTryPatch);
+  if (!part.config && holds_heads(top)) {
+    if (const std::string by_class = type_of_architecture(top, families);
+        is_tower(by_class, families)) {
+      return make_main(top, by_class, families, options);
+    }
+    // Without a theta, such a file is an excerpt.
+    if (!part.is("open") && (top["rope_theta"] || top["rope_parameters"])) {
+      return make_main(top, part.type(families), families, options);
+    }
+  }
+  if (!part.config && (part.is("needed") || holds_heads(top))) {
+    refuse("{} is missing; add it, name the language model's type with {}, or {}",
+           part.config.name(), option("model_type"), kTryPatch);
   }
   Tower tower = make_main(part.config, part.type(families), families, options);
   add_defaults(tower, whole, part);
   return tower;
+}
+
+// A row without parts may yet find its fields one level down.
+void find_fields(Tower& tower, const Families& families, const RopeOptions& options) {
+  const Field top = tower.config;
+  const bool named = !options.model_type.empty() && tower.type != stated_type(top);
+  if (named) {
+    for (std::string key; !(key = key_of_fields(tower.config, tower.type, tower.row)).empty();) {
+      tower.config = tower.config[key];
+    }
+  } else if (const std::string key = language_key(top);
+             key == "text_config" || (!key.empty() && !holds_heads(top))) {
+    const std::string own = stated_type(top[key]);
+    if (is_tower(own, families) && options.model_type.empty())
+      tower = make_main(top[key], own, families, options);
+    tower.config = top[key];
+  }
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): to kMostLevels.
@@ -127,7 +157,7 @@ void add_parts(std::vector<Tower>& towers, const Tower& whole, const Families& f
     try {
       tower.type = part.type(families);
       const std::optional<Json> row = families.find(tower.type);
-      if (!row) refuse("{}", refusal(fmt::format("model type {} is unknown", shown(tower.type))));
+      if (!row) refuse("{}", refusal(unknown_type(tower.type)));
       if (row->contains("@no_rope")) continue;
       if (!part.config && part.is("needed")) refuse("{} is missing", part.config.name());
       if (level == kMostLevels) refuse("its parts nest more than {} deep", kMostLevels);
@@ -151,19 +181,30 @@ std::vector<Tower> find_towers(const Field& config, const Families& families,
   if (!tower.known && config["vision_config"]) {
     towers.push_back({.name = "vision", .trouble = refusal("the model type is unknown")});
   }
-  if (!tower.row.contains("@parts")) tower.config = config["text_config"].otherwise(config);
+  const bool wrapper = !main_key(tower).empty();
+  if (!wrapper && (!tower.row.contains("@parts") || !options.model_type.empty())) {
+    find_fields(tower, families, options);
+  }
 
   std::string name;
+  std::vector<Field> idle;
   for (int level = 1;; ++level) {
     if (level == kMostLevels) refuse("the config's parts nest more than {} deep", kMostLevels);
     add_parts(towers, tower, families, level);
     const std::string key = main_key(tower);
     if (key.empty()) break;
+    for (const std::string& each : tower.row.value("@idle", std::vector<std::string>())) {
+      idle.push_back(tower.config[each]);
+    }
     const Part part = part_of(tower, key);
     tower = main_part(tower, part, families, options);
     name = part.name();
   }
   tower.name = name.empty() || !tower.known ? tower.row.value("@tower", "") : name;
+  if (!wrapper && tower.type != stated_type(config) && tower.type != stated_type(tower.config)) {
+    tower.known = false;
+  }
+  tower.idle = std::move(idle);
   towers.front() = std::move(tower);
   return towers;
 }

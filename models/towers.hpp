@@ -17,9 +17,11 @@ struct Tower {  // NOLINT(bugprone-exception-escape): moving a Json does not thr
   std::string type{};
   Field config{};
   Json row{};
-  /// Whether the row is the type's own, and not the one for unknown types.
+  /// Whether the config names this row's type, so that the row lists all that its class reads.
   bool known = true;
-  /// Why the tower cannot be described. The main one has this only if options overrule it.
+  /// The "@idle" fields of the wrappers around it.
+  std::vector<Field> idle{};
+  /// Why a tower other than the main one cannot be described.
   std::string trouble{};
 };
 

@@ -10,10 +10,12 @@
 #include <optional>
 #include <set>
 #include <string_view>
+#include <utility>
 
 #include <fmt/ranges.h>
 
 #include "base/axes.hpp"
+#include "base/fail.hpp"
 #include "base/text.hpp"
 #include "models/option.hpp"
 #include "models/rope.hpp"
@@ -25,7 +27,6 @@
 namespace ropejit::models {
 namespace {
 
-constexpr std::size_t kMostWarnings = 16;
 // A path is copied for each key below it.
 constexpr std::size_t kLongestPath = 256;
 
@@ -53,14 +54,34 @@ bool is_any(std::string_view key, Words names) {
 
 std::string leaf_of(const std::string& path) { return path.substr(path.rfind('.') + 1); }
 
-// These size a table, or say what stays with the model: layers without RoPE, and a scale of q.
+// Whether one of the words between the key's underscores is among `words`.
+bool has_word(std::string_view key, Words words) {
+  const std::string padded = fmt::format("_{}_", key);
+  return std::ranges::any_of(
+      words, [&](std::string_view word) { return has_any(padded, {fmt::format("_{}_", word)}); });
+}
+
+// These size a table, choose its implementation, or say what stays with the model: positions,
+// layers without RoPE, and a scale of q.
 bool is_beside_the_rotation(std::string_view key) {
-  return is_any(key, {"rope_max_seq_len", "axes_lens", "no_rope_layers", "no_rope_layer_interval",
-                      "llama_4_scaling_beta", "finetuned"});
+  const bool table_size = has_word(key, {"max"}) && !has_word(key, {"original", "trained"}) &&
+                          has_word(key, {"len", "length", "pos", "size", "seqlen"});
+  return table_size ||
+         has_word(key, {"fuse", "fused", "fusion", "kernel", "impl", "implementation", "backend",
+                        "flash", "triton", "liger", "precision", "fp32", "dtype", "cache", "cached",
+                        "no_rope", "nope_layer", "ignore_keys"}) ||
+         is_any(key, {"axes_lens", "use_rope_layers", "llama_4_scaling_beta", "finetuned"});
+}
+
+// Such as vision_rope_theta beside a language model's fields.
+bool is_of_another_tower(std::string_view key, const RopeDescription& rope) {
+  const std::string_view owner = key.substr(0, key.find('_'));
+  return !rope.name.starts_with(owner) &&
+         is_any(owner, {"vision", "visual", "vit", "mm", "audio", "speech", "depformer"});
 }
 
 bool is_about_rope(std::string_view key) {
-  return (has_any(key, {"rope"}) && !has_any(key, {"proper"})) ||
+  return (has_any(key, {"rope"}) && !has_any(key, {"proper", "europe"})) ||
          has_any(key, {"rotary", "yarn", "theta", "axes", "ntk", "neox"});
 }
 
@@ -132,10 +153,10 @@ bool same_scaling(std::string_view key, const Json& value, const RopeDescription
   if (is_any(key, {"type", "rope_type"})) {
     if (!value.is_string()) return false;
     const auto& name = value.get_ref<const std::string&>();
-    return name == scaling_name(rope) ||
+    return usual_scaling_name(name) == scaling_name(rope) ||
            (name == "interleaved" && reads_interleaved(rope.pairing)) ||
-           (scaling.kind == Kind::none && is_any(name, {"default", "rope", "mrope", "axial"})) ||
-           (scaling.kind == Kind::longrope && is_any(name, {"su", "yarn"}));
+           (scaling.kind == Kind::none && is_any(name, {"rope", "axial"})) ||
+           (scaling.kind == Kind::longrope && name == "yarn");
   }
   if (has_any(key, {"max_position_embeddings"}) && value == scaling.original_length) return true;
   if (key == "max_position_embeddings") {
@@ -143,10 +164,32 @@ bool same_scaling(std::string_view key, const Json& value, const RopeDescription
   }
   if (key == "factor") return value == scaling.factor;
   if (key == "attention_factor") return value == scaling.scale;
-  return value == 1 && is_any(key, {"attn_factor", "extrapolation_factor", "rope_scaling_factor"});
+  if (has_any(key, {"scaling_factor", "scale_factor", "rope_factor", "rope_scale"})) {
+    return value == 1 || value == scaling.factor;
+  }
+  return value == 1 && is_any(key, {"attn_factor", "extrapolation_factor"});
+}
+
+// A parameter of another scaling than the one that is named, which every reader leaves alone. Files
+// keep those when someone changes their rope_type.
+bool is_left_over(std::string_view key, const RopeDescription& rope) {
+  using Kind = Scaling::Kind;
+  const Kind kind = rope.scaling.kind;
+  if (is_any(key, {"beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attn_factor",
+                   "extrapolation_factor"})) {
+    return kind != Kind::yarn;
+  }
+  if (is_any(key, {"low_freq_factor", "high_freq_factor"})) return kind != Kind::llama3;
+  if (is_any(key, {"short_factor", "long_factor"})) return kind != Kind::longrope;
+  if (key == "factor") return kind == Kind::none || kind == Kind::longrope;
+  return key == "original_max_position_embeddings" && kind != Kind::yarn && kind != Kind::llama3 &&
+         kind != Kind::longrope;
 }
 
 bool agrees(std::string_view key, const Json& value, const RopeDescription& rope) {
+  if (value == true && is_any(key, {"use_mrope", "use_2d_rope", "use_3d_rope", "rope_3d"})) {
+    return rope.split.size() > 1;
+  }
   switch (topic_of(key, value)) {
     case Topic::presence:
       if (!value.is_string()) return value == !has_any(key, {"alibi"});
@@ -178,29 +221,34 @@ struct Setting {
   bool given = false;
 };
 
-Setting setting_of(Topic topic, const RopeDescription& rope, const RopeOptions& options) {
+// `scaling` is the object of `RopeOptions::scaling`, which may hold more than a scaling.
+Setting setting_of(Topic topic, const RopeDescription& rope, const RopeOptions& options,
+                   const Field& scaling) {
+  const char* const pairing = "--pairing (Python: interleaved=)";
   const auto number = [](const char* name, auto value, bool given) {
     return Setting{fmt::format("{} is {}", name, value), option(name), given};
   };
   switch (topic) {
     case Topic::presence:
-      return {"the model may have no RoPE", ""};
+      return {"the model may have no RoPE", pairing, options.pairing.has_value()};
     case Topic::head_dim:
       return number("head_dim", rope.head_dim, options.head_dim.has_value());
     case Topic::rotary_dim:
-      return number("rotary_dim", rope.rotary_dim, options.rotary_dim.has_value());
+      return number("rotary_dim", rope.rotary_dim,
+                    options.rotary_dim || scaling["partial_rotary_factor"]);
     case Topic::theta:
-      return number("theta", rope.theta, options.theta.has_value());
+      return number("theta", rope.theta, options.theta || scaling["rope_theta"]);
     case Topic::split:
       return {fmt::format("split is [{}], with a {} ladder", fmt::join(rope.split, ", "),
                           kLadderNames.at(static_cast<std::size_t>(rope.ladder))),
-              option("split") + " and " + option("ladder"), !options.split.empty()};
+              option("split") + " and " + option("ladder"),
+              !options.split.empty() || scaling["mrope_section"]};
     case Topic::round_robin:
       return number("round_robin", rope.axis_order == AxisOrder::round_robin,
                     options.axis_order.has_value());
     case Topic::pairing:
-      return {fmt::format("interleaved is {}", reads_interleaved(rope.pairing)),
-              "--pairing (Python: interleaved=)", options.pairing.has_value()};
+      return {fmt::format("interleaved is {}", reads_interleaved(rope.pairing)), pairing,
+              options.pairing.has_value()};
     case Topic::scaling:
       break;
   }
@@ -210,7 +258,7 @@ Setting setting_of(Topic topic, const RopeDescription& rope, const RopeOptions& 
 
 class Search {
  public:
-  explicit Search(const Outcome& outcome) : outcome_(outcome) {
+  Search(const Outcome& outcome, Field scaling) : outcome_(outcome), scaling_(std::move(scaling)) {
     for (const auto& [path, value] : outcome.readings) settled_[leaf_of(path)].insert(value);
   }
 
@@ -218,7 +266,6 @@ class Search {
 
   void visit(const Json& object, const std::string& path, Place place) {
     for (const auto& [key, value] : object.items()) {
-      if (warnings_.size() > kMostWarnings) return;
       if (value.is_null() || (value.is_structured() && value.empty())) continue;
       const std::string name = path.empty() ? key : fmt::format("{}.{}", path, key);
       const std::optional<Place> inner = place_within(key, value, name, place);
@@ -228,11 +275,6 @@ class Search {
         visit(value, name.substr(0, kLongestPath), *inner);
       }
     }
-  }
-
-  std::vector<std::string> take_warnings() {
-    if (warnings_.size() > kMostWarnings) warnings_.back() = "more keys were not read";
-    return std::move(warnings_);
   }
 
  private:
@@ -260,35 +302,57 @@ class Search {
     if (outcome_.known_family && is_entered(path)) {
       return is_about_rope(key) ? Place::parameters : place;
     }
-    const bool elsewhere = is_any(key, {"vision_config", "quantization_config", "label2id"});
-    if (outcome_.known_family || elsewhere || is_about_rope(key)) return std::nullopt;
-    return place;
+    const Field inner(value, "");
+    if (is_entered(path)) return place;
+    const bool own_part = inner.mentions("model_type") || holds_heads(inner) ||
+                          is_of_another_tower(key, outcome_.ropes.front());
+    if (own_part || is_about_rope(key) || has_any(key, {"quantization", "label2id"})) {
+      return std::nullopt;
+    }
+    const bool settings = is_any(key, {"attn_config", "attention_config", "model_config"});
+    return !outcome_.known_family || settings ? std::optional(place) : std::nullopt;
   }
 
   [[nodiscard]] bool matters(std::string_view key, const Json& value, Place place) const {
     if (is_beside_the_rotation(key)) return false;
     if (place != Place::config) return true;
+    if (is_of_another_tower(key, outcome_.ropes.front())) return false;
     const Topic topic = topic_of(key, value);
-    if (topic == Topic::presence) return true;
+    // BERT's descendants carry a position_embedding_type, whether or not their class has a choice.
+    if (topic == Topic::presence) return !value.is_string() || !outcome_.known_family;
     if (topic == Topic::head_dim) return !outcome_.known_family;
     const bool switched_off =
         value == false && topic != Topic::pairing && topic != Topic::round_robin;
     return is_about_rope(key) && !switched_off;
   }
 
-  void judge(const std::string& path, const std::string& key, const Json& value, Place place) {
+  void judge(const std::string& path, std::string key, const Json& value, Place place) {
     if (!matters(key, value, place) || is_settled(leaf_of(path), value)) return;
-    const auto agreeing = [&](const RopeDescription& rope) { return agrees(key, value, rope); };
-    if (std::ranges::any_of(outcome_.ropes, agreeing)) {
+    const RopeDescription& rope = rope_for(path);
+    if (key == "interleaved" && rope.split.size() > 1) key = "mrope_interleaved";
+    const auto agreeing = [&](const RopeDescription& each) { return agrees(key, value, each); };
+    const auto left_over = [&](const RopeDescription& each) { return is_left_over(key, each); };
+    if (std::ranges::any_of(outcome_.ropes, agreeing) ||
+        (place != Place::config && std::ranges::all_of(outcome_.ropes, left_over) &&
+         is_named(path))) {
       settled_[leaf_of(path)].insert(value);
       return;
     }
-    const RopeDescription& rope = rope_for(path);
-    const Setting setting = setting_of(topic_of(key, value), rope, outcome_.options);
+    const Topic topic = topic_of(key, value);
+    const Setting setting =
+        setting_of(topic, rope, outcome_.options, place == Place::option ? Field() : scaling_);
     // An option is there to replace what the config says.
-    if (setting.given && place != Place::option) return;
-    warnings_.push_back(fmt::format("{} is {}, but was not read: {}", shown(path), shown(value),
-                                    consequence(key, value, place, rope, setting)));
+    if (setting.given && (place != Place::option || topic != Topic::scaling)) return;
+    fail(ErrorCode::unsupported, "{} is {}, but was not read: {}", shown(path), shown(value),
+         consequence(key, value, place, rope, setting));
+  }
+
+  // Whether the scaling that was read is named beside this key.
+  [[nodiscard]] bool is_named(const std::string& path) const {
+    const std::string holder = path.substr(0, path.rfind('.') + 1);
+    return std::ranges::any_of(outcome_.readings, [&](const auto& reading) {
+      return reading.first == holder + "rope_type" || reading.first == holder + "type";
+    });
   }
 
   // The RoPE of the layer type that `path` names, else the tower's first.
@@ -308,9 +372,8 @@ class Search {
           rope.scaling.scale, rope.scaling.scale * value.get<double>(), setting.option);
     }
     const Topic topic = topic_of(key, value);
-    if (topic == Topic::presence) return setting.state;
-    if (setting.given && topic != Topic::scaling) {
-      return fmt::format("{}, from {}", setting.state, setting.option);
+    if (topic == Topic::presence) {
+      return fmt::format("{}; if it has one, pass {}", setting.state, setting.option);
     }
     std::string state = outcome_.ropes.size() > 1 ? fmt::format("in {}, ", rope.name) : "";
     state += setting.state;
@@ -320,8 +383,8 @@ class Search {
       state += fmt::format(", which takes {}",
                            kScalingKeys.at(static_cast<std::size_t>(rope.scaling.kind)));
     }
-    if (setting.given) return state;
-    return fmt::format("{}; if it should count, pass {}", state, setting.option);
+    if (setting.given) return fmt::format("{}; correct the key, or leave it out", state);
+    return fmt::format("{}; say what counts with {}", state, setting.option);
   }
 
   // The keys for this quantity that were read.
@@ -338,19 +401,17 @@ class Search {
   }
 
   const Outcome& outcome_;
+  Field scaling_;
   // By key, not by path: a copy of what was read says nothing new.
   std::map<std::string, std::set<Json>> settled_;
-  std::vector<std::string> warnings_;
 };
 
 }  // namespace
 
-std::vector<std::string> unread_keys(const Field& config, const Field& scaling,
-                                     const Outcome& outcome) {
-  Search search(outcome);
+void refuse_unread_keys(const Field& config, const Field& scaling, const Outcome& outcome) {
+  Search search(outcome, scaling);
   if (scaling) search.visit(scaling.object(), scaling.name(), Search::Place::option);
   if (config) search.visit(config.object(), config.name(), Search::Place::config);
-  return search.take_warnings();
 }
 
 }  // namespace ropejit::models

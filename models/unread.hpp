@@ -2,7 +2,6 @@
 
 #include <span>
 #include <string>
-#include <vector>
 
 #include "models/fields.hpp"
 #include "ropejit/model.hpp"
@@ -20,9 +19,9 @@ struct Outcome {
   std::string path;
 };
 
-/// A warning for each key about RoPE, in `config` or in the object of `RopeOptions::scaling`, that
-/// went into no description and says something else than they do. Either may be absent.
-std::vector<std::string> unread_keys(const Field& config, const Field& scaling,
-                                     const Outcome& outcome);
+/// Throws for the first key about RoPE, in `config` or in the object of `RopeOptions::scaling`,
+/// that went into no description, says something else than they do, and that no option replaces.
+/// Either object may be absent.
+void refuse_unread_keys(const Field& config, const Field& scaling, const Outcome& outcome);
 
 }  // namespace ropejit::models

@@ -24,6 +24,8 @@ Json rope_rows(const ModelDescription& model) {
   for (Json& row : rows) {
     row["theta"] = fmt::format("{}", row["theta"].get<double>());
     row["norm"] = row["qk_norm"].is_null() ? Json() : Json(norm_words(row["qk_norm"]));
+    if (row.contains("reversed_axes"))
+      row["axis_order"] = row["axis_order"].get<std::string>() + ",reversed";
     if (row["split"].size() == 1) row["axis_order"] = row["ladder"] = nullptr;
   }
   return rows;
@@ -60,7 +62,8 @@ int run_describe(const Arguments& arguments) {
                       {"theta", "theta", 0},
                       {"scaling", "scaling"},
                       {"scale", "scale", 4},
-                      {"norm", "norm"}});
+                      {"norm", "norm"},
+                      {"checked_against", "checked against"}});
   table.add_all(rope_rows(model));
   return kSuccess;
 }
@@ -74,7 +77,7 @@ Command describe_command() {
       .operands = "PATH",
       .most_operands = 1,
       .about =
-          "Reads a transformers, diffusers or Wan config, or the folder that holds it, and\n"
+          "Reads a config.json or a params.json, or the folder that holds it, and\n"
           "shows each RoPE, the main tower first. Options override what the config says of\n"
           "the main tower; their defaults are the config's. Splits are shown in pairs.",
       .examples =

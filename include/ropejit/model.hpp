@@ -76,13 +76,9 @@ struct RopeDescription {
   std::int64_t heads = 0;
   std::int64_t kv_heads = 0;
   std::optional<DType> dtype{};  ///< Where the config names one.
-  /// `qk_norm`, if that is an RMSNorm before the rotation with at most one weight for all heads.
-  Norm norm{};
   /// Height and width, for a model whose pipeline spreads a grid of any other size over these
   /// positions. `fit_grid` does the same.
   PerAxis trained_grid{};
-  /// One for each key about the tower's RoPE that was not read, or that another overrode.
-  std::vector<std::string> warnings{};
   ModelNorm qk_norm{};  ///< Of any kind and order.
   /// The pairing that also gives the model's own order of channels. Where that differs from
   /// `pairing`, as in DeepSeek-V3, both give the same products of q and k.
@@ -90,6 +86,13 @@ struct RopeDescription {
   /// Under latent attention, the channels that a cache holds before k's rotated ones. 0 for other
   /// models, and where the config does not say.
   std::int64_t latent_dim = 0;
+  /// The axes of `split` are the model's from last to first: the width turns the first pairs,
+  /// though its ids give the height first. A `Call` needs the ids in that reversed order.
+  bool reversed_axes = false;
+  /// The model centres or spreads an image's grid by a rule that `fit_grid` does not have.
+  bool moves_grid = false;
+  /// The release whose code the family was compared with, such as "transformers 5.27.1", or empty.
+  std::string checked_against{};
 };
 
 /// A RoPE that the model has and rope-jit cannot describe.
@@ -108,7 +111,7 @@ struct ModelDescription {
 struct RopeOptions {
   /// Read the config as one of this known type.
   std::string model_type{};
-  /// With this, the usual fields of an unknown or refused type are read, and none has a default.
+  /// With this, the usual fields of an unknown type are read, and none has a default.
   std::optional<Pairing> pairing{};
   std::optional<std::int64_t> head_dim{};
   std::optional<std::int64_t> rotary_dim{};
@@ -123,9 +126,10 @@ struct RopeOptions {
   std::optional<Ladder> ladder{};
 };
 
-/// Reads a transformers, diffusers, Wan or Mistral config: the file, its folder, or a pipeline's.
-/// Throws `Error`: `unsupported` for an unknown or refused type or scaling, `io_failed` for a file
-/// that cannot be read, else `invalid_argument`.
+/// Reads a config.json or a params.json in UTF-8: the file, its folder, or a pipeline's. Throws
+/// `Error`: `unsupported` for an unknown or refused type or scaling, and for a key that would
+/// change the rotation and is not read; `io_failed` for a file that cannot be read; else
+/// `invalid_argument`.
 [[nodiscard]] ROPEJIT_API ModelDescription read_model(const std::filesystem::path& path,
                                                       const RopeOptions& options = {});
 
@@ -139,7 +143,7 @@ struct RopeOptions {
 /// The `model_type` and `_class_name` values that are described or refused with a reason, sorted.
 [[nodiscard]] ROPEJIT_API std::vector<std::string> known_model_types();
 
-/// The JSON text {"ropes": [...], "unsupported": [...]}, and "warnings" if there are any.
+/// The JSON text {"ropes": [...], "unsupported": [...]}.
 [[nodiscard]] ROPEJIT_API std::string json_text(const ModelDescription& model);
 
 /// The arguments of `frequencies(...)`, still on the host.

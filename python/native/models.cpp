@@ -73,7 +73,9 @@ RopeOptions rope_options(const nb::dict& given) {
     options.pairing = *interleaved ? Pairing::interleaved : Pairing::half_split;
   }
   if (const auto pairing = rope_option<std::string>(given, "pairing", "a str")) {
-    if (options.pairing) refuse("interleaved and pairing exclude each other; give one of them");
+    if (options.pairing == Pairing::interleaved) {
+      refuse("interleaved and pairing exclude each other; give one of them");
+    }
     options.pairing = pairing_named(*pairing);
   }
   if (const auto round_robin = rope_option<bool>(given, "round_robin", "a bool")) {
@@ -96,9 +98,10 @@ std::string describe_config(const nb::bytes& config, const nb::dict& options) {
   return json_text(parse_model(bytes_of(config), rope_options(options)));
 }
 
-std::string describe_by_rows(const std::string& config, const std::string& rows) {
+std::string describe_by_rows(const std::string& config, const std::string& rows, bool strict) {
   const models::Families families(models::Json::parse(rows));
-  return json_text(models::describe_model(config, families, {}));
+  return json_text(models::describe_model(
+      config, families, {}, strict ? models::Unread::refused : models::Unread::ignored));
 }
 
 std::string describe_arguments(const nb::dict& options) {
@@ -113,8 +116,10 @@ std::pair<std::vector<double>, double> rope_frequencies(const nb::dict& options,
 
 /// The origin and the step, both empty for whole positions.
 std::pair<std::vector<double>, std::vector<double>> grid_placement(const nb::dict& given) {
-  const RopeDescription rope{.split = per_axis(given, "split"),
-                             .trained_grid = per_axis(given, "trained_grid")};
+  const RopeDescription rope{
+      .split = per_axis(given, "split"),
+      .trained_grid = per_axis(given, "trained_grid"),
+      .moves_grid = rope_option<bool>(given, "moves_grid", "a bool").value_or(false)};
   const Grid grid = fit_grid(rope, per_axis(given, "grid"));
   return {{grid.shift.begin(), grid.shift.end()}, {grid.step.begin(), grid.step.end()}};
 }

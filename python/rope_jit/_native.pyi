@@ -50,7 +50,7 @@ def describe_file(path: bytes, options: _Options, /) -> str:
 def describe_config(config: bytes, options: _Options, /) -> str:
     """Return the JSON description of the model with this config."""
 
-def describe_by_rows(config: str, rows: str, /) -> str:
+def describe_by_rows(config: str, rows: str, strict: bool, /) -> str:
     """The same, by a JSON table of families in place of the built-in one."""
 
 def describe_arguments(options: _Options, /) -> str:

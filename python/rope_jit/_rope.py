@@ -1,6 +1,7 @@
 """`Rope`, a model's rotary embedding as a module that needs no table."""
 
 import json
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -9,18 +10,20 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from rope_jit import _native
+from rope_jit import _internals, _native
 from rope_jit._apply import dispatch
-from rope_jit._options import AnyOptions, Options, _Pairing, for_each, rotated, without
+from rope_jit._arrays import as_tensors
+from rope_jit._hooks import dimension_names
+from rope_jit._options import AnyOptions, Options, _Pairing, rotated, without
 from rope_jit._rows import packed, row_for, unpacked
-from rope_jit._streams import spans, token_dim
-from rope_jit._warnings import warn
+from rope_jit._streams import spans
 
 Ladder = Literal["shared", "per_axis", "dealt"]
 Scaling = Mapping[str, Any] | str
 
 _SHAPE = ("head_dim", "rotary_dim", "rotary_offset", "pairing", "split", "ladder", "theta")
-_HIDES_LENGTH = ("cu_seqlens", "grid", "context_parallel", "token_range")
+_HIDES_LENGTH = ("cu_seqlens", "grid", "context_parallel", "token_range", "token_offset")
+_PLAIN = (type(None), int, Tensor, tuple, list)
 _NORM_KEYS = {
     "scope": "norm",
     "epsilon": "norm_eps",
@@ -50,10 +53,6 @@ class Rope(torch.nn.Module):
         description: What `rope-jit describe --json` prints for this RoPE.
         scale: What cos and sin are multiplied by.
     """
-
-    _trained_grid: tuple[int, ...] | None = None
-    _pairing: str | None = None  # One that `interleaved` cannot say.
-    _other_norm: dict[str, Any] | None = None  # One that is no plain RMSNorm.
 
     def __init__(
         self,
@@ -88,12 +87,8 @@ class Rope(torch.nn.Module):
         self.rotary_dim: int = self.description["rotary_dim"]
         self.rotary_offset: int = self.description["rotary_offset"]
         self.interleaved: bool = self.description["interleaved"]
-        if self.description["pairing"] not in ("half", "interleaved"):
-            self._pairing = self.description["pairing"]
         self.split: tuple[int, ...] = tuple(self.description["split"])
-        self._round_robin = bool(round_robin)
         self._shared_ladder: bool = self.description["ladder"] == "shared"
-        self._norm: dict[str, Any] = {}
 
         parameters = self.description["scaling_parameters"]
         self._scaling: str = self.description["scaling"]
@@ -118,12 +113,12 @@ class Rope(torch.nn.Module):
         model_type: str | None = None,
         **overrides: Any,
     ) -> Self:
-        """Build the RoPE of a transformers, diffusers or Wan model.
+        """Build a model's RoPE from its config.
 
         Args:
-            config: A config.json, a model's or pipeline's folder, a dict, a config, or a model.
-            name: Which of the model's RoPEs, such as "vision" or "full_attention". By default the
-                first that `rope-jit describe` lists.
+            config: A config.json or params.json, its folder, a dict, a config, or a model.
+            name: Which of the model's RoPEs, such as "vision" or "full_attention". It may be left
+                out for a main tower that has only one.
             model_type: Read the config as one of this known type.
             overrides: Arguments of `Rope` that replace what the config says of the main tower.
                 With `interleaved` or `pairing`, an unknown model type is read too.
@@ -135,10 +130,10 @@ class Rope(torch.nn.Module):
         model = json.loads(_describe(config, options))
         description = _choose(model, name)
         if without(overrides) and _tower(description) != _tower(model["ropes"][0]):
-            given, main = ", ".join(without(overrides)), _tower(model["ropes"][0])
-            warn(
-                f"{given} went to {main} alone, not to {description['name']}; change the config, "
-                "or give Rope() the whole description"
+            raise ValueError(
+                f"{', '.join(without(overrides))} would change {_tower(model['ropes'][0])} alone, "
+                f"not {description['name']}; pass model_type={description['model_type']!r} in the "
+                "place of the name"
             )
         return cls._described(description)
 
@@ -150,12 +145,6 @@ class Rope(torch.nn.Module):
             scaling=description["scaling_parameters"],
         )
         rope.description = description
-        if trained := description.get("trained_grid"):
-            rope._trained_grid = tuple(trained)
-        if norm := description["norm"]:
-            rope._norm = _as_options(norm)
-        elif norm := description["qk_norm"]:
-            rope._other_norm = _as_options(norm)
         return rope
 
     def frequencies(self, length: int = 0) -> Tensor:
@@ -163,35 +152,48 @@ class Rope(torch.nn.Module):
         return self._at_length([unpacked(row, "cpu") for row in self._rows], length)[0]
 
     def fit_grid(self, grid: Sequence[int]) -> Options:
-        """Return the options that place a grid of these sizes as the model's pipeline does.
+        """Return the options with which `apply` places a grid as the model's pipeline does.
 
         With a `trained_grid`, they spread its height and width over that.
         """
-        given = {"grid": grid, "split": self.split, "trained_grid": self._trained_grid}
-        origin, step = _native.grid_placement(given)
-        if not step:
-            return {"grid": tuple(grid)}
-        return {"grid": tuple(grid), "origin": tuple(origin), "step": tuple(step)}
+        trained = self.description.get("trained_grid")
+        sizes = tuple([operator.index(size) for size in grid])
+        moves = "moves_grid" in self.description
+        origin, step = _placement(sizes, self.split, trained and tuple(trained), moves)
+        return {"grid": sizes, "origin": origin, "step": step} if step else {"grid": sizes}
 
     @overload
     def forward(
-        self, x: Tensor, /, *, length: int | None = None, **options: Unpack[Options]
+        self, x: Tensor, /, *, length: int | None = ..., inverse: bool = ..., **o: Unpack[Options]
     ) -> Tensor: ...
     @overload
     def forward(
-        self, q: Tensor, k: Tensor, /, *v: Tensor, length: int | None = ..., **o: Unpack[Options]
+        self,
+        q: Tensor,
+        k: Tensor,
+        /,
+        *v: Tensor,
+        length: int | None = ...,
+        inverse: bool = ...,
+        **options: Unpack[Options],
     ) -> tuple[Tensor, ...]: ...
-    def forward(self, *tensors: Tensor, length: int | None = None, **options: Any) -> Any:
+    def forward(
+        self, *tensors: Tensor, length: int | None = None, inverse: bool = False, **options: Any
+    ) -> Any:
         """Rotate the tensors in one launch, with `apply`'s options for positions, norm and outputs.
 
         Each tensor's heads have `head_dim` channels, or only the `rotary_dim` rotated ones. With
-        `norm_weight`, the norm that the config describes runs too; for one without weights, give
-        its `norm` and `norm_kind`. `length`, the greatest position plus one, matters to dynamic and
-        longrope scaling, and by default follows from the positions.
+        `norm` or `norm_weight`, the norm that the config describes runs too. `length`, the greatest
+        position plus one, matters to dynamic and longrope scaling, and by default follows from the
+        positions. `inverse` undoes the rotation and its `scale`.
         """
         if not tensors or not isinstance(tensors[0], Tensor):
             raise TypeError("Rope takes one to six tensors, then keyword options")
         x = tensors[0]
+        for name in ("positions", "offset", "grid"):
+            if not isinstance(options.get(name), _PLAIN):
+                options.update(as_tensors((), {name: options[name]})[1])
+        positions = options.get("positions")
         rows = [row_for(x, row) for row in self._rows]
         if len(rows) == 1:
             frequencies, scale = rows[0], self.scale
@@ -199,25 +201,25 @@ class Rope(torch.nn.Module):
             reach = self._length(tensors, options) if length is None else length
             frequencies, scale = self._at_length(rows, reach)
 
-        positions = options.get("positions")
         # Diffusion pipelines keep their ids in the model's dtype.
         if isinstance(positions, Tensor) and positions.dtype in (torch.float16, torch.bfloat16):
             options["positions"] = positions.float()
-        # Sections need their split, with which ids have a row for each axis.
-        if self._pairing == "half_by_axis" and self._shared_ladder and _is_row(positions):
+        # This pairing needs the split even for text, and with a split each axis needs its ids.
+        pairing = self.description["pairing"]
+        if pairing == "half_by_axis" and self._shared_ladder and _is_row(positions):
             options["positions"] = options["positions"].expand(len(self.split), 1, -1)
-        if norm := self._norm_for(options):
-            # The config's offset belongs to its weights.
-            weighted = options.get("norm_weight") is not None
-            options = {**(norm if weighted else without(norm, "norm_offset")), **without(options)}
+        axes = self._axes(x, options)
+        options = {**self._norm_for(options), **without(options), **self._placed(options)}
         own = {
             "frequencies": frequencies,
-            "scale": scale,
-            "interleaved": self.interleaved and self._pairing is None,
-            "pairing": self._pairing,
+            "scale": 1 / scale if inverse else scale,
+            "interleaved": pairing == "interleaved",
+            "pairing": None if pairing in ("half", "interleaved") else pairing,
             "rotary_offset": self._offsets(tensors, options),
-            **self._axes(options),
+            **axes,
         }
+        if inverse:
+            own["conjugate"] = True
         for name in options:
             if name in own and options[name] is not None:
                 raise TypeError(
@@ -229,8 +231,7 @@ class Rope(torch.nn.Module):
 
     def extra_repr(self) -> str:
         """List the name, the shape and the scaling."""
-        plain = {} if self._pairing else {"pairing": "interleaved"}
-        keys = [plain.get(key, key) for key in ("name", *_SHAPE, "scaling")]
+        keys = ("name", *_SHAPE, "scaling")
         return ", ".join(f"{key}={self.description[key]!r}" for key in keys)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -244,18 +245,13 @@ class Rope(torch.nn.Module):
             for row in self._rows:
                 row_for(anchor, row)
 
-    def _norm_for(self, options: AnyOptions) -> dict[str, Any] | None:
-        """Return the config's norm if the call asks for it. Any option of the call goes first."""
-        scope = options.get("norm")
-        if not scope and options.get("norm_weight") is None:
-            return None
-        if self._other_norm is None:
-            return self._norm
-        # A single scope with no word on kind, order or bias is an RMSNorm before the rotation.
-        says_more = any(
-            options.get(key) is not None for key in ("norm_kind", "norm_after", "norm_bias")
-        )
-        return self._other_norm if says_more or not isinstance(scope, str) else None
+    def _norm_for(self, options: AnyOptions) -> dict[str, Any]:
+        """Return the options of the config's norm, if the call asks for a norm."""
+        norm, weighted = self.description["qk_norm"], options.get("norm_weight") is not None
+        if norm is None or not (weighted or options.get("norm")):
+            return {}
+        own = {option: norm[key] for key, option in _NORM_KEYS.items()}
+        return own if weighted else without(own, "norm_offset")  # That belongs to the weights.
 
     def _offsets(self, tensors: Sequence[Tensor], options: AnyOptions) -> int | list[int]:
         width = options.get("head_dim") or tensors[0].shape[-1]
@@ -274,39 +270,91 @@ class Rope(torch.nn.Module):
             f"rotary_dim {self.rotary_dim}; pass either, or head_dim= if the heads are flattened"
         )
 
-    def _axes(self, options: AnyOptions) -> dict[str, Any]:
-        if len(self.split) == 1:
-            return {"_shared_ladder": True}
-        positions = options.get("positions")
-        if options.get("grid") is not None or getattr(positions, "ndim", 0) > 1:
-            return {
-                "split": self.split,
-                "round_robin": self._round_robin,
-                "_shared_ladder": self._shared_ladder or None,
-                "_trained_grid": self._trained_grid if options.get("step") is None else None,
-            }
+    def _axes(self, x: Tensor, options: AnyOptions) -> dict[str, Any]:
+        """Return the split, if the call's positions have axes."""
+        count, grid, positions = len(self.split), options.get("grid"), options.get("positions")
+        if count == 1:
+            sides = grid.shape[-1] if isinstance(grid, Tensor) and grid.dim() else grid
+            sides = len(sides) if isinstance(sides, (tuple, list)) else sides
+            if isinstance(sides, int) and sides > 1:
+                raise ValueError(
+                    f"the grid has {sides} axes, but this Rope has one; build it with split for a "
+                    "ladder per axis, as Wan has, and with ladder='shared' too for one ladder"
+                )
+            return {}
+        rank = getattr(positions, "ndim", 0)
+        if isinstance(positions, Tensor) and rank == 2 and self._shared_ladder:
+            names = dimension_names(x, options.get("layout"), options.get("head_dim"))
+            if "b" in names and x.shape[names.index("b")] == count == positions.shape[0]:
+                tokens = positions.shape[1]
+                raise ValueError(
+                    f"positions [{count}, {tokens}] may be {count} axes or a batch of {count}; "
+                    f"pass [{count}, 1, {tokens}] for axes, or expand text ids to "
+                    f"[{count}, {count}, {tokens}]"
+                )
+        if grid is not None or rank > 1:
+            dealt = self.description["axis_order"] == "round_robin"
+            return {"split": self.split, "round_robin": dealt}
         if self._shared_ladder:  # Text alone, which is at the same position on every axis.
-            return {"split": self.split} if self._pairing == "half_by_axis" else {}
+            return {"split": self.split} if self.description["pairing"] == "half_by_axis" else {}
         raise ValueError(
             f"this Rope has {len(self.split)} axes; pass grid, or positions with a row for each"
         )
 
+    def _placed(self, options: AnyOptions) -> AnyOptions:
+        """Return the options that turn the call's grid or ids into the model's own positions."""
+        grid, positions = options.get("grid"), options.get("positions")
+        if "reversed_axes" in self.description:
+            if grid is not None:
+                raise ValueError(
+                    "this model takes the width before the height, which a grid cannot; pass "
+                    "positions, with the height first"
+                )
+            return {"positions": positions.flip(0)} if isinstance(positions, Tensor) else {}
+        if grid is None or options.get("step") is not None:
+            return {}
+        if "moves_grid" in self.description and options.get("origin") is None:
+            return self.fit_grid([1] * len(self.split))  # Which refuses, whatever the sizes.
+        trained = self.description.get("trained_grid")
+        if trained is None:
+            return {}
+        sizes_known = isinstance(grid, (tuple, list))
+        if sizes_known and list(grid[1:]) == trained:
+            return {}
+        if not sizes_known or options.get("origin") is not None:
+            raise ValueError(
+                f"this model spreads a grid over the trained {trained[0]} x {trained[1]}; pass "
+                "grid as a tuple and without origin, or pass step, as fit_grid(grid) gives it"
+            )
+        return self.fit_grid(grid)
+
     def _length(self, tensors: Sequence[Tensor], options: AnyOptions) -> int | Tensor:
-        """Return the greatest position plus one. One that is on the device stays there."""
+        """Return the greatest position plus one. It stays on the device if it can."""
+        for name in _HIDES_LENGTH:
+            if options.get(name) is not None:
+                raise ValueError(
+                    f"{self._scaling} scaling needs the whole sequence's length, which {name} does "
+                    "not show; pass length, its greatest position plus one"
+                )
         positions, offset = options.get("positions"), options.get("offset")
         indices = offset if positions is None else positions
-        on_device = isinstance(indices, Tensor)
-        if any(options.get(name) is not None for name in _HIDES_LENGTH) or (
-            on_device and self.scale != self._long_scale
+        joined = tensors[:1] if options.get("streams") is None else tensors
+        tokens = sum(spans(joined, options)[-1]) if positions is None else 1
+        if not isinstance(indices, Tensor):
+            return _or_zero(offset) + tokens
+        if not indices.numel():
+            return 0
+        if self.scale == self._long_scale:
+            return indices.max().double() + tokens
+        # The scale is an argument of the launch, so the host must know on which side this is.
+        if torch.compiler.is_compiling() or (
+            indices.is_cuda and torch.cuda.is_current_stream_capturing()
         ):
             raise ValueError(
-                f"{self._scaling} scaling needs the sequence length, which these positions do not "
-                "show; pass length, the greatest position plus one"
+                "short_mscale and long_mscale differ, and a graph cannot choose between them by "
+                "its positions; pass length, the greatest position plus one"
             )
-        tokens = _last_token(tensors, options) if positions is None else 1
-        if isinstance(indices, Tensor):
-            return indices.max().double() + tokens if indices.numel() else 0
-        return _or_zero(offset) + tokens
+        return int(indices.max().double().ceil()) + tokens
 
     def _at_length(self, rows: list[Tensor], length: int | Tensor) -> tuple[Tensor, float]:
         """Return frequencies and scale. What depends on the length is computed where `rows` are."""
@@ -338,20 +386,13 @@ def _has_width(x: Any, width: int) -> bool:
     return not getattr(x, "shape", None) or bool(x.shape[-1] == width)
 
 
-def _last_token(tensors: Sequence[Tensor], options: AnyOptions) -> int:
-    """Return the index after the last token of any tensor."""
-    first = options.get("token_offset")
-    if isinstance(first, (tuple, list)):
-        starts = for_each(options, "token_offset", len(tensors))
-        sizes = [x.shape[token_dim(x, options)] for x in tensors]
-        return max([_or_zero(start) + sizes[i] for i, start in enumerate(starts)])
-    joined = tensors[:1] if options.get("streams") is None else tensors
-    start, size = spans(joined, options)[-1]
-    return _or_zero(first) + start + size
-
-
-def _as_options(norm: dict[str, Any]) -> dict[str, Any]:
-    return {option: norm[key] for key, option in _NORM_KEYS.items() if key in norm}
+@_internals.constant_to_dynamo
+def _placement(
+    sizes: tuple[int, ...], split: tuple[int, ...], trained: tuple[int, ...] | None, moves: bool
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    given = {"grid": sizes, "split": split, "trained_grid": trained, "moves_grid": moves}
+    origin, step = _native.grid_placement(given)
+    return tuple(origin), tuple(step)
 
 
 def _as_json(scaling: Any) -> Any:
@@ -378,16 +419,18 @@ def _tower(rope: dict[str, Any]) -> str:
 
 
 def _choose(model: dict[str, list[dict[str, Any]]], name: str | None) -> dict[str, Any]:
-    """Return the RoPE of this name, and pass on the warnings about its tower."""
-    ropes = model["ropes"]
-    for rope in ropes + model["unsupported"]:
-        if name in (None, rope["name"], *rope["name"].split(".")):
-            if "reason" in rope:
-                raise ValueError(f"{rope['name']} is not supported: {rope['reason']}")
-            for warning in model.get("warnings", ()):
-                if warning["name"] == _tower(rope):
-                    warn(warning["message"])
-            return rope
-    if name == "main":  # The first tower's name for as long as its type is unknown.
-        return _choose(model, None)
+    """Return the RoPE of this name or part of a name, or else the main tower's only one."""
+    ropes, wanted = model["ropes"], name or _tower(model["ropes"][0])
+    for candidates in (ropes, model["unsupported"]):
+        found = [rope for rope in candidates if wanted == rope["name"]]
+        found = found or [rope for rope in candidates if wanted in rope["name"].split(".")]
+        if not found:
+            continue
+        first = found[0]
+        if "reason" in first:
+            raise ValueError(f"{first['name']} is not supported: {first['reason']}")
+        if any(rope | {"name": first["name"]} != first for rope in found):
+            names = " or ".join(repr(rope["name"]) for rope in found)
+            raise ValueError(f"{wanted} has {len(found)} RoPEs; pass name={names}")
+        return first
     raise ValueError(f"name is {name!r}, but this model has {', '.join(r['name'] for r in ropes)}")

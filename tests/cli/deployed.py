@@ -131,7 +131,8 @@ def run_rope(rope, tokens, device):
     axes, norm = len(rope.split), rope.description["qk_norm"]
     ids = torch.arange(tokens, device=device)
     placements = [{"positions": ids.expand(axes, -1)}] if axes > 1 else []
-    placements += [{"grid": (tokens,) + (1,) * (axes - 1)}] if axes > 1 else []
+    centred = {"origin": (-1,) * axes} if "moves_grid" in rope.description else {}
+    placements += [{"grid": (tokens,) + (1,) * (axes - 1), **centred}] if axes > 1 else []
     if rope.description["ladder"] == "shared":
         bounds = torch.tensor([0, tokens], device=device)
         placements += [{"offset": 9}, {"positions": ids}, {"cu_seqlens": bounds}]
@@ -153,7 +154,7 @@ def run_rope(rope, tokens, device):
 
 def norm_options(norm, width, leaf):
     if not norm["weight"]:
-        return {"norm": norm["scope"], "norm_kind": norm["kind"]}
+        return {"norm": norm["scope"]}
     vector = leaf(width * (8 if norm["scope"] == "across_heads" or norm["head_weights"] else 1))
     return {"norm_weight": (vector, vector), "norm_bias": vector if norm["bias"] else None}
 

@@ -11,16 +11,13 @@ def describe(cli, config, options=""):
     return json.loads(result.stdout), result.stderr.splitlines()
 
 
-def test_a_key_that_is_not_read_is_named_once_for_all_layer_types(cli):
-    config = {"model_type": "gemma3_text", "swa_rope_theta": 500}
-    model, (line,) = describe(cli, config)
-    assert [rope["theta"] for rope in model["ropes"]] == [1e4, 1e6]
-    assert '"swa_rope_theta" is 500' in line
-    assert "--theta" in line
-    assert [f"rope-jit: {warning['message']}" for warning in model["warnings"]] == [line]
-
+def test_a_key_that_is_not_read_is_refused_until_an_option_settles_it(cli):
+    config = {"model_type": "llama", "swa_rope_theta": 500}
     model, lines = describe(cli, config, "--theta 500")
-    assert (model.keys(), lines) == ({"ropes", "unsupported"}, [])
+    assert (model["ropes"][0]["theta"], lines) == (500, [])
+    refusal = cli.refusal("describe given.json", status=1)
+    assert '"swa_rope_theta" is 500' in refusal
+    assert "--theta" in refusal
 
 
 def test_z_images_axes_are_read(cli):
@@ -28,18 +25,6 @@ def test_z_images_axes_are_read(cli):
     config |= {"axes_dims": [64, 40, 24], "rope_theta": 256.0}
     model, lines = describe(cli, config, "--pairing interleaved --head-dim 128")
     assert ([rope["split"] for rope in model["ropes"]], lines) == ([[32, 20, 12]], [])
-
-
-def test_mimos_sliding_layers_have_a_theta_of_their_own(cli):
-    config = {"model_type": "mimo_v2_flash", "head_dim": 192, "partial_rotary_factor": 0.334}
-    config |= {"rope_theta": 5e6, "swa_rope_theta": 1e4}
-    model, lines = describe(cli, config, "--pairing half")
-    found = {rope["name"]: (rope["theta"], rope["rotary_dim"]) for rope in model["ropes"]}
-    assert found == {"text.full_attention": (5e6, 64), "text.sliding_attention": (1e4, 64)}
-    assert lines == []
-    # transformers does not read this key either: it knows the published thetas.
-    _, (line,) = describe(cli, {**config, "swa_rope_theta": 500})
-    assert '"swa_rope_theta" is 500' in line
 
 
 def test_only_the_first_cogvideox_is_said_to_have_a_trained_grid(cli):

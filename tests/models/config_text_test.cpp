@@ -28,20 +28,21 @@ std::string widened(const std::string& text, std::size_t before, std::size_t aft
   return wide;
 }
 
-TEST(ConfigText, EveryEncodingReadsTheSame) {
+TEST(ConfigText, Utf8IsReadWithOrWithoutAMark) {
   expect_plain(std::string("\xEF\xBB\xBF") + kPlain);
-  expect_plain("\xFF\xFE" + widened(kPlain, 0, 1));
-  expect_plain("\xFE\xFF" + widened(kPlain, 1, 0));
-  expect_plain(widened(kPlain, 0, 1));
-  expect_plain(widened(kPlain, 1, 0));
-  expect_plain(std::string("\xFF\xFE\0\0", 4) + widened(kPlain, 0, 3));
-  expect_plain(config_of("llama", "\"path\": \"caf\xE9\",\r\n\"head_dim\":64,\"rope_theta\":1e6"));
+  expect_plain(config_of("llama", "\"caf\xC3\xA9\": 1,\r\n\"head_dim\":64,\"rope_theta\":1e6"));
+}
+
+TEST(ConfigText, OtherEncodingsAreRefusedWithTheCause) {
+  EXPECT_TRUE(refused("\xFF\xFE" + widened(kPlain, 0, 1), "save it as UTF-8"));
+  EXPECT_TRUE(refused(widened(kPlain, 1, 0), "save it as UTF-8"));
+  EXPECT_TRUE(refused(config_of("llama", "\"path\": \"caf\xE9\""), "ill-formed UTF-8"));
 }
 
 TEST(ConfigText, PythonSpellingsAndUnknownKeysReadTheSame) {
   expect_plain(config_of("llama", R"("head_dim": 6.4e1, "rope_theta": 1E+6, "rope_scaling": null,
       "max_position_embeddings": Infinity, "limits": [NaN, -Infinity], "note": "NaN \" [[[ \\",
-      "@theta": 5, "@interleaved": true)"));
+      "@fraction": 0.5, "@interleaved": true)"));
   EXPECT_EQ(main_rope(config_of("llama", R"("@interleaved": true)")).pairing, Pairing::half_split);
   EXPECT_EQ(main_rope(config_of("mixtral", R"("rope_theta": null)")).theta, 1e6);
 }
@@ -56,7 +57,7 @@ TEST(ConfigText, NonFiniteNumberIsRefusedWhereItMatters) {
 TEST(ConfigText, MalformedJsonIsRefusedWithItsLine) {
   EXPECT_TRUE(refused("{\"model_type\": \"llama\",\n\n}", "line 3"));
   EXPECT_TRUE(refused("", "not valid JSON"));
-  EXPECT_TRUE(refused(std::string(kPlain) + '\0' + "more", "not valid JSON"));
+  EXPECT_TRUE(refused(std::string(kPlain) + '\0' + "more", "zero byte"));
   EXPECT_TRUE(refused("[1]", "must be a JSON object"));
 }
 

@@ -49,7 +49,6 @@ TEST(Families, HunyuansAlphaRaisesThetaAtEveryLength) {
   const RopeDescription rope = main_rope(config);
   EXPECT_DOUBLE_EQ(rope.theta, 1e4 * std::pow(1000, 128.0 / 126));
   EXPECT_EQ(rope.scaling.kind, Scaling::Kind::none);
-  EXPECT_EQ(rope.warnings, std::vector<std::string>());
   EXPECT_EQ(main_rope(config, {.theta = 7}).theta, 7);
   EXPECT_TRUE(
       refused(config_of("hunyuan_v1_dense", R"("rope_scaling": {"type": "dynamic", "alpha": -1})"),
@@ -65,18 +64,71 @@ TEST(Families, ChatGlmRotatesHalfOfAHeadAndItsRatioMultipliesTheta) {
   EXPECT_EQ(rope.pairing, Pairing::interleaved);
   EXPECT_EQ(rope.theta, 5e6);
   EXPECT_EQ(rope.kv_heads, 2);
-  EXPECT_EQ(rope.warnings, std::vector<std::string>());
   EXPECT_EQ(main_rope(config_of("chatglm", fields)).theta, 1e4);
   EXPECT_TRUE(refused(config_of("chatglm", R"("position_encoding_2d": true)"), "ChatGLM-6B",
                       ErrorCode::unsupported));
 }
 
-TEST(Families, ChatGlm2With32kPositionsTakesItsRatioAsOptions) {
+TEST(Families, ChatGlmsRatioOf16FitsTwoModels) {
+  const std::string config = config_of("chatglm", R"("rope_ratio": 16)");
+  EXPECT_TRUE(fails_with([&] { return parse_model(config); }, {"--theta 10000", "--theta 160000"},
+                         ErrorCode::unsupported));
   const RopeDescription rope =
-      main_rope(config_of("chatglm", R"("rope_ratio": 16)"),
-                {.theta = 1e4, .scaling = R"({"rope_type": "linear", "factor": 16})"});
+      main_rope(config, {.theta = 1e4, .scaling = R"({"rope_type": "linear", "factor": 16})"});
   EXPECT_DOUBLE_EQ(pair_frequencies(rope).radians_per_position[1], std::pow(1e4, -1.0 / 32) / 16);
-  EXPECT_EQ(rope.warnings, std::vector<std::string>());
+  EXPECT_EQ(main_rope(config, {.theta = 1.6e5}).theta, 1.6e5);
+  EXPECT_EQ(main_rope(config_of("chatglm", R"("original_rope": false)")).pairing,
+            Pairing::half_split);
+}
+
+TEST(Families, FirstQwenWaitsForAWordOnItsDynamicTheta) {
+  const std::string config = config_of("qwen", R"("kv_channels": 64, "rotary_emb_base": 500)");
+  EXPECT_TRUE(refused(config, "--scaling none", ErrorCode::unsupported));
+  EXPECT_EQ(main_rope(config, {.scaling = "none"}).theta, 500);
+  EXPECT_EQ(main_rope(config_of("qwen", R"("use_dynamic_ntk": false)")).rotary_dim, 128);
+}
+
+TEST(Families, LingRotatesAFractionAfterItsNorm) {
+  const RopeDescription rope = main_rope(config_of(
+      "bailing_moe", R"("head_dim": 64, "partial_rotary_factor": 0.25, "use_qk_norm": true)"));
+  EXPECT_EQ(rope.pairing, Pairing::half_split);
+  EXPECT_EQ(rope.rotary_dim, 16);
+  EXPECT_EQ(rope.qk_norm.norm.scope, NormScope::per_head);
+}
+
+TEST(Families, OvisSoundTurnsTheChannelsOfWansFramesMoreSlowly) {
+  const RopeDescription rope = main_rope(config_of("t2a", R"("dim": 256, "num_heads": 2,
+      "freq_dim": 8, "temporal_rope_scaling_factor": 0.25)"));
+  EXPECT_EQ(rope.split, PerAxis{22});
+  EXPECT_DOUBLE_EQ(pair_frequencies(rope).radians_per_position[1], std::pow(1e4, -1.0 / 22) / 4);
+}
+
+TEST(Families, QwensTalkerDealsItsSectionsIfTheyAreInterleaved) {
+  const ModelDescription model = parse_model(config_of("qwen3_tts", R"("talker_config": {
+      "head_dim": 16, "rope_scaling": {"mrope_section": [4, 2, 2], "interleaved": true}})"));
+  ASSERT_EQ(model.ropes.size(), 2U);
+  EXPECT_EQ(model.ropes[0].axis_order, AxisOrder::round_robin);
+  EXPECT_EQ(model.ropes[0].pairing, Pairing::half_split);
+  EXPECT_EQ(model.ropes[1].split, PerAxis{64});
+}
+
+TEST(Families, MimosSlidingLayersHaveAThetaUnderAnotherName) {
+  const ModelDescription model =
+      parse_model(config_of("mimo_v2_flash", R"("rope_theta": 900, "swa_rope_theta": 500)"));
+  ASSERT_EQ(model.ropes.size(), 2U);
+  EXPECT_EQ(model.ropes[0].theta, 900);
+  EXPECT_EQ(model.ropes[1].theta, 500);
+  EXPECT_EQ(model.ropes[1].rotary_dim, 64);
+}
+
+TEST(Families, KimisOwnVisionTowerWaitsForItsPairing) {
+  const std::string config = config_of("kimi_k25", R"("text_config": {},
+      "vision_config": {"vt_hidden_size": 64, "vt_num_attention_heads": 4})");
+  EXPECT_EQ(parse_model(config).unsupported.at(0).name, "vision");
+  const RopeDescription rope =
+      main_rope(config, {.model_type = "kimi_k25_vision", .pairing = Pairing::interleaved});
+  EXPECT_EQ(rope.head_dim, 16);
+  EXPECT_TRUE(rope.reversed_axes);
 }
 
 TEST(Families, MistralsParamsAreKnownByTheirKeysAndAreInterleaved) {
@@ -108,13 +160,13 @@ TEST(Families, MistralsYarnBlockHasNamesOfItsOwn) {
   EXPECT_EQ(scaling.beta_slow, 2);
   EXPECT_EQ(scaling.scale, 1);
   EXPECT_DOUBLE_EQ(with("true").scaling.scale, 1 + 0.1 * std::log(16));
-  EXPECT_EQ(with("false").warnings, std::vector<std::string>());
 }
 
 TEST(Families, ListsByLayerGiveEachLayerTypeItsOwnValues) {
   const std::string layers = R"("partial_rotary_factors": [0.5, 1, 1],
       "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
-      "rope_scaling": {"rope_type": "linear", "factor": 2}, )";
+      "rope_scaling": {"rope_type": "linear", "factor": 2},
+      "yarn_only_types": ["full_attention"], )";
   const ModelDescription model =
       parse_model(config_of("step3p5", layers + R"("rope_theta": [5e6, 1e4, 1e4])"));
   ASSERT_EQ(model.ropes.size(), 2U);
@@ -169,16 +221,10 @@ TEST(Families, ConfigsThatSwitchTheRopeOffAreRefused) {
   EXPECT_EQ(main_rope(config_of("baichuan", R"("max_position_embeddings": 4096)")).head_dim, 128);
 }
 
-TEST(Families, PairingReadsARefusedConfigAsUnknownAndSaysSo) {
-  const std::string fields = R"("hidden_size": 64, "num_attention_heads": 2, "rope_theta": 9)";
-  for (const char* type : {"nanochat", "step3p7"}) {
-    const std::string config = config_of(type, fields);
-    EXPECT_THROW((void)parse_model(config), Error);
-    const RopeDescription rope = main_rope(config, {.pairing = Pairing::half_split});
-    EXPECT_EQ(rope.theta, 9);
-    ASSERT_EQ(rope.warnings.size(), 1U);
-    EXPECT_NE(rope.warnings[0].find("unknown type"), std::string::npos);
-  }
+TEST(Families, APairingDoesNotUnlockARefusedType) {
+  const std::string config = config_of("nanochat", R"("head_dim": 64, "rope_theta": 9)");
+  EXPECT_TRUE(fails_with([&] { return parse_model(config, {.pairing = Pairing::half_split}); },
+                         {"the other way"}, ErrorCode::unsupported));
 }
 
 TEST(Families, ModelMayGiveItsPartOtherDefaults) {

@@ -77,7 +77,8 @@ TEST(Frequencies, YarnScaleFollowsMscaleFields) {
     return pair_frequencies(decimal(scaling.insert(1, fields))).scale;
   };
   EXPECT_NEAR(scale(""), 1.277259, 1e-6);
-  EXPECT_NEAR(scale(R"("mscale": 2,)"), 1.277259, 1e-6);
+  // Alone, it counts in DeepSeek's code and not in transformers.
+  EXPECT_THROW(scale(R"("mscale": 2,)"), Error);
   EXPECT_EQ(scale(R"("mscale": 1, "mscale_all_dim": 1,)"), 1);
   EXPECT_EQ(scale(R"("attention_factor": 0.5,)"), 0.5);
 }

@@ -13,15 +13,17 @@ namespace ropejit::test {
 namespace {
 
 TEST(Model, ReportHoldsEveryField) {
-  const auto report = nlohmann::json::parse(json_text(parse_model(config_of(
+  auto report = nlohmann::json::parse(json_text(parse_model(config_of(
       "qwen3", R"("hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8,
                   "rope_theta": 1e6, "torch_dtype": "bfloat16")"))));
+  EXPECT_TRUE(report["ropes"][0].value("checked_against", "").starts_with("transformers 5."));
+  report["ropes"][0].erase("checked_against");
   EXPECT_EQ(report, nlohmann::json::parse(R"({"unsupported": [], "ropes": [{
       "name": "text", "model_type": "qwen3", "head_dim": 128, "rotary_dim": 128,
       "rotary_offset": 0, "interleaved": false, "split": [64], "axis_order": "sections",
       "ladder": "shared", "theta": 1e6, "scaling": "none", "scale": 1,
       "scaling_parameters": {"rope_type": "none"}, "positions": "ids", "heads": 16, "kv_heads": 8,
-      "dtype": "bf16", "norm": {"scope": "per_head", "epsilon": 1e-6, "weight_offset": 0},
+      "dtype": "bf16",
       "pairing": "half", "model_pairing": "half",
       "qk_norm": {"scope": "per_head", "epsilon": 1e-6, "weight_offset": 0, "kind": "rms",
                   "after": false, "weight": true, "bias": false, "head_weights": false}}]})"));
@@ -32,7 +34,7 @@ TEST(Model, WanOwnFormatIsReadDespiteItsModelType) {
       main_rope(config_of("t2v", R"("_class_name": "WanModel", "dim": 1536, "num_heads": 12)"));
   EXPECT_EQ(rope.split, (PerAxis{22, 21, 21}));
   EXPECT_EQ(rope.pairing, Pairing::interleaved);
-  EXPECT_EQ(rope.norm.scope, NormScope::across_heads);
+  EXPECT_EQ(rope.qk_norm.norm.scope, NormScope::across_heads);
   EXPECT_TRUE(rope.grid);
 }
 
@@ -45,9 +47,8 @@ TEST(Model, LatentAttentionRotatesTheLastChannels) {
   EXPECT_EQ(rope.model_pairing, Pairing::interleaved_to_half);
 }
 
-TEST(Model, OnlyAPlainRmsNormIsAlsoInNorm) {
+TEST(Model, NormMayBeOfAnotherKindWithWeightsForEachHead) {
   const RopeDescription rope = main_rope(config_of("cohere", R"("use_qk_norm": true)"));
-  EXPECT_EQ(rope.norm.scope, NormScope::none);
   EXPECT_EQ(rope.qk_norm.norm.kind, NormKind::layer);
   EXPECT_TRUE(rope.qk_norm.head_weights);
   EXPECT_FALSE(rope.qk_norm.bias);
@@ -122,7 +123,7 @@ TEST(Model, UnknownTypeIsRefusedUntilOptionsSupplyWhatIsMissing) {
   const RopeDescription rope = main_rope(config, {.pairing = Pairing::interleaved, .theta = 500});
   EXPECT_EQ(rope.rotary_dim, 32);
   EXPECT_EQ(rope.pairing, Pairing::interleaved);
-  EXPECT_EQ(main_rope(config, {.model_type = "mixtral"}).theta, 1e6);
+  EXPECT_EQ(main_rope(config, {.model_type = "mixtral", .rotary_dim = 32}).theta, 1e6);
   EXPECT_TRUE(fails_with([&] { return parse_model(config, {.model_type = ".decoder"}); },
                          {"not a known type"}, ErrorCode::unsupported));
 }

@@ -9,40 +9,16 @@ from oracle import (
     assert_within_bound,
     grid_angles,
     ladder,
-    pick,
     polar,
     rotate,
     warned_once,
 )
-from rope_jit import Rope, RopeWarning, apply
+from rope_jit import RopeWarning, apply
 from rope_jit.compat import comfy, diffusers, lightllm, transformers, wan
 
 
 def half_split_tables(angles):
     return angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
-
-
-def test_a_batch_of_three_beside_three_axes(device):
-    rope, x = Rope.from_config({"model_type": "qwen2_5_vl"}), torch.randn(3, 5, 2, 128).to(device)
-    ids, table = torch.arange(15).view(3, 5).to(device), torch.arange(15)[:, None] * ladder(64, 1e6)
-    y = warned_once(lambda: rope(x, positions=ids), "3 axes", "[3, 1, 5]", "ids.expand(3, 3, 5)")
-    angles = pick(table.to(device), ids, [0] * 16 + [1] * 24 + [2] * 24)
-    assert_within_bound(y, rotate(x.double(), angles), SINE_OR_NORM_SLACK)
-    assert torch.equal(rope(x, positions=ids[:, None]), y)
-    text = rope(x, positions=ids.expand(3, 3, 5))
-    assert_within_bound(text, rotate(x.double(), table.to(device)[ids]), SINE_OR_NORM_SLACK)
-
-
-def test_a_model_that_takes_no_text_ids_is_silent_at_a_batch_of_three():
-    rope, x = Rope(12, split=(2, 2, 2)), torch.randn(3, 5, 2, 12)
-    ids = torch.arange(15).view(3, 5)
-    assert torch.equal(rope(x, positions=ids), rope(x, positions=ids[:, None]))
-
-
-def test_a_grid_for_a_rope_of_one_axis():
-    x = torch.randn(1, 8, 2, 12)
-    y = warned_once(lambda: Rope(12)(x, grid=(2, 2, 2)), "[2, 2, 2]", "ladder='shared'")
-    assert torch.equal(y, Rope(12, split=(2, 2, 2), ladder="shared")(x, grid=(2, 2, 2)))
 
 
 @pytest.mark.parametrize(("page", "word"), [(16, "repeated"), (4, "summed")])
@@ -153,30 +129,7 @@ def test_options_of_a_norm_that_is_not_there():
     x, options = torch.randn(1, 2, 2, 8), {"frequencies": ladder(4)}
     warned_once(lambda: apply(x, norm_eps=0.1, **options), "norm_eps", "without norm")
     warned_once(lambda: apply(x, norm_offset=1, **options), "norm_offset", "without norm")
-    y = warned_once(lambda: apply(x, norm="per_head", norm_offset=1, **options), "norm_weight")
-    gemma = Rope.from_config({"model_type": "gemma3_text", "head_dim": 8})
-    torch.testing.assert_close(gemma(x, norm="per_head"), y)
-
-
-def test_cogvideox_at_a_size_that_it_was_not_trained_at():
-    embeddings = pytest.importorskip("diffusers.models.embeddings")
-    config = {
-        "_class_name": "CogVideoXTransformer3DModel",
-        "use_rotary_positional_embeddings": True,
-    }
-    rope = Rope.from_config(config)
-
-    def pipeline(x, size):
-        tables = embeddings.get_3d_rotary_pos_embed(64, ((0, 0), (30, 45)), size, 1)
-        return embeddings.apply_rotary_emb(x, tables, sequence_dim=1)
-
-    x = torch.randn(1, 30 * 45, 1, 64)
-    torch.testing.assert_close(rope(x, grid=(1, 30, 45)), pipeline(x, (30, 45)), atol=1e-4, rtol=0)
-    x = x[:, :24]
-    y = warned_once(lambda: rope(x, grid=(1, 4, 6)), "30 x 45", "fractional positions")
-    assert torch.equal(y, Rope.from_config({**config, "patch_size_t": 2})(x, grid=(1, 4, 6)))
-    ids = torch.cartesian_prod(torch.zeros(1), torch.arange(4) * 7.5, torch.arange(6) * 7.5).T
-    torch.testing.assert_close(rope(x, positions=ids), pipeline(x, (4, 6)), atol=1e-4, rtol=0)
+    warned_once(lambda: apply(x, norm="per_head", norm_offset=1, **options), "norm_weight")
 
 
 def test_repeating_columns_are_read_as_pairs_in_silence():

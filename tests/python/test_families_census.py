@@ -1,6 +1,7 @@
 """A sample of what `python tools/census/families` checks, and that its checks can fail."""
 
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,11 @@ def test_each_type_has_one_row_and_is_built_in():
     assert len(names) == len(rows)
     listed = [name for name in names if name[0] != "." and "@no_rope" not in rows[name]]
     assert _native.known_model_types() == sorted(listed)
+
+
+def test_rows_were_checked_against_the_installed_releases():
+    releases = {f"{library} {version(library)}" for library in ("transformers", "diffusers")}
+    assert table.derived("checked")[".checked"].keys() == releases
 
 
 @pytest.mark.parametrize("name", SAMPLE)
@@ -76,9 +82,9 @@ def test_a_wrong_row_is_found_out(qwen3, mistake):
     assert found.faults
 
 
-@pytest.mark.parametrize(("library", "least"), [(of_transformers, 150), (of_diffusers, 45)])
+@pytest.mark.parametrize(("library", "least"), [(of_transformers, 185), (of_diffusers, 45)])
 def test_most_default_configs_are_described_and_no_type_is_unknown(library, least):
     rows = table.everything()
     outcomes = [survey.outcome(name, rows) for name in library.names()]
-    assert sum(outcome == "described" for outcome, _ in outcomes) >= least
+    assert sum(outcome in ("described", "partly") for outcome, _ in outcomes) >= least
     assert [reason for _, reason in outcomes if "is unknown" in reason] == []

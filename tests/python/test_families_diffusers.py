@@ -114,7 +114,8 @@ def test_absent_fields_take_the_class_defaults(name):
 def test_wans_own_format_equals_its_diffusers_port(name):
     own = Rope.from_config({"_class_name": name, "model_type": "t2v", "dim": 1536, "num_heads": 12})
     port = Rope.from_config({"_class_name": "WanTransformer3DModel", "num_attention_heads": 12})
-    assert {**own.description, "model_type": ""} == {**port.description, "model_type": ""}
+    blank = dict.fromkeys(("model_type", "checked_against"))
+    assert own.description | blank == port.description | blank
 
 
 def build(name, fields):
@@ -156,7 +157,7 @@ def test_attention_gives_the_same_scores(name, device, monkeypatch):
             [attention.to_q(x), attention.to_k(x)],
             [attention.norm_q, attention.norm_k],
         )
-        fused = rope.description["norm"] is not None
+        fused = rope.description["qk_norm"]["kind"] == "rms"
         assert fused == (type(norms[0]).__name__ == "RMSNorm")
         if not fused:
             tensors = [

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from model_support import assert_same_scores, randomise_norms
-from rope_jit import Rope, RopeWarning, _native
+from rope_jit import Rope, _native
 
 transformers = pytest.importorskip("transformers")
 
@@ -128,21 +128,21 @@ class Layer:
         self.arguments = {"hidden_states": torch.randn(2, TOKENS, config.hidden_size)}
         self.arguments["attention_mask"] = torch.zeros(2, 1, TOKENS, TOKENS)
         self.arguments["position_ids"] = ids
+        if hasattr(self.attention, "indexer"):  # That takes a running count of the tokens.
+            self.arguments["attention_mask"] = torch.arange(TOKENS + 1).expand(2, -1)
         if config.model_type == "gemma4_text":
             self.arguments["shared_kv_states"] = {}
-        self.frequencies = self.scale = None
-        if config.model_type in ("gptj", "codegen"):
-            return
         rotary = find_class(self.module, "RotaryEmbedding")(config)
         keyed = "layer_type" in inspect.signature(rotary.forward).parameters
         tables = rotary(self.arguments["hidden_states"], ids, *([layer_type] if keyed else []))
         if config.model_type == "deepseek_v4":
             self.attention.compressor = None
+            self.arguments["attention_mask"] = {"sliding_attention": None}
             tables = {self.attention.rope_layer_type: tables}
         self.arguments["position_embeddings"] = tables
         prefix = f"{layer_type}_" if keyed else ""
-        self.frequencies = getattr(rotary, prefix + "inv_freq")
-        self.scale = getattr(rotary, prefix + "attention_scaling")
+        self.frequencies = getattr(rotary, prefix + "inv_freq", None)  # GPT-J has only a table.
+        self.scale = getattr(rotary, prefix + "attention_scaling", 1)
 
     def norms(self):
         names = [("q_norm", "k_norm"), ("q_b_norm", "kv_norm")]
@@ -192,11 +192,12 @@ def check_text_tower(fields, device, farthest):
             torch.testing.assert_close(
                 rope.frequencies(farthest + 1), layer.frequencies.double(), rtol=5e-6, atol=0
             )
-            assert rope.scale == pytest.approx(layer.scale, rel=1e-12)
+        assert rope.scale == pytest.approx(layer.scale, rel=1e-12)
 
         q, k = (x.to(device) for x in layer.q_and_k(bare=True))
         norms = [getattr(layer.attention, name) for name in layer.norms()]
-        assert (description["norm"] is not None) == bool(norms)
+        norm = description["qk_norm"]
+        assert (norm is not None and not norm["after"]) == bool(norms)
         weights = [n.weight.to(device) if hasattr(n, "weight") else None for n in norms] or None
         with torch.no_grad():
             ours = rope(q, k, positions=ids.to(device), norm_weight=weights)
@@ -252,11 +253,6 @@ def test_variation_gives_the_same_scores_within_and_past_the_trained_length(
     check_text_tower({"model_type": model_type, **fields}, device, farthest)
 
 
-def test_a_fraction_that_the_class_ignores_is_ignored_with_a_warning(device):
-    with pytest.warns(RopeWarning, match="partial_rotary_factor"):
-        check_text_tower({"model_type": "llama", "partial_rotary_factor": 0.5}, device, 3000)
-
-
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
 def test_indexer_gives_the_same_scores(model_type, device, monkeypatch):
     fields = narrowed({"model_type": model_type})
@@ -283,8 +279,6 @@ def test_indexer_gives_the_same_scores(model_type, device, monkeypatch):
 
 @pytest.mark.parametrize("model_type", [name for name in VISION if name != "gemma4_vision"])
 def test_vision_tower_gives_the_same_scores(model_type, device):
-    if "minimax" in model_type and transformers.__version__.startswith("5.17."):
-        pytest.skip("this one release of transformers drops the tower's time axis")
     config = make_config({"model_type": model_type})
     module, rope = modeling_module(config), Rope.from_config(config)
     rotary = find_class(module, "RotaryEmbedding", vision=True)(config)

@@ -48,13 +48,14 @@ def test_a_rotary_function_replaced_later_runs_and_is_reported(monkeypatch):
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
-def test_the_forward_that_the_class_has_now_runs(first, monkeypatch):
+def test_the_forward_that_the_class_has_now_runs(first, monkeypatch, tmp_path):
     model, inputs = build("llama", "cpu")
     cls, stock = type(model.layers[0].self_attn), model(**inputs)[0]
     rope_jit.patch(model).undo()
     text = textwrap.dedent(inspect.getsource(cls.forward))
     scope = dict(vars(inspect.getmodule(cls)))
-    exec(text.replace("self.scaling", "3 * self.scaling"), scope)
+    (file := tmp_path / "forward.py").write_text(text.replace("self.scaling", "3 * self.scaling"))
+    exec(compile(file.read_text(), file, "exec"), scope)
     if first:
         monkeypatch.setattr(cls, "forward", scope["forward"])
     with rope_jit.patch(model) as report:

@@ -5,13 +5,14 @@ import json
 import math
 import pickle
 
+import numpy
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from model_support import calls
 from oracle import ladder
-from rope_jit import Rope
+from rope_jit import Rope, apply
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 8}
 LONGROPE = {
@@ -84,14 +85,56 @@ def test_scaling_follows_the_length_and_keeps_no_state(scaling, device):
     assert torch.equal(rope(x[:, :4]), first)
 
 
-def test_length_that_the_positions_hide_is_asked_for():
-    x = torch.ones(4, 1, 8)
-    with pytest.raises(ValueError, match="pass length"):
-        Rope(8, scaling=DYNAMIC)(x, cu_seqlens=torch.tensor([0, 4]))
-    two_scales = Rope(8, scaling={**LONGROPE, "factor": None, "short_mscale": 2, "long_mscale": 3})
-    with pytest.raises(ValueError, match="pass length"):
-        two_scales(x, positions=torch.arange(4))
-    assert [two_scales(x, length=n)[0, 0, 0].item() for n in (8, 9)] == [2, 3]
+@pytest.mark.parametrize("scaling", [DYNAMIC, LONGROPE], ids=["dynamic", "longrope"])
+def test_a_shard_needs_the_whole_length(scaling):
+    rope, x = Rope(8, scaling=scaling), torch.randn(1, 16, 1, 8)
+    with pytest.raises(ValueError, match="cu_seqlens does not show; pass length"):
+        rope(x[0], cu_seqlens=torch.tensor([0, 16]))
+    with pytest.raises(ValueError, match="token_offset does not show; pass length"):
+        rope(x[:, :8], token_offset=0)
+    shards = [rope(x[:, start : start + 8], token_offset=start, length=16) for start in (0, 8)]
+    assert_near(torch.cat(shards, 1), turned(x, range(16), *expected_at(scaling, 16)))
+
+
+def test_two_scales_are_chosen_by_the_ids(device):
+    rope = Rope(8, scaling={**LONGROPE, "factor": None, "short_mscale": 2, "long_mscale": 3})
+    x = torch.ones(2, 1, 8, device=device)
+    for last, scale in ((7, 2), (8, 3)):
+        assert rope(x, positions=torch.tensor([0, last], device=device))[0, 0, 0] == scale
+        assert rope(x, length=last + 1)[0, 0, 0] == scale
+
+
+def test_arrays_give_the_length_as_tensors_do():
+    rope, x = Rope(8, scaling=DYNAMIC), torch.randn(1, 2, 1, 8)
+    expected = turned(x, [30, 31], *expected_at(DYNAMIC, 32))
+    assert_near(rope(x, offset=numpy.array([30])), expected)
+    assert_near(rope(x, positions=numpy.array([30, 31])), expected)
+
+
+def test_ids_that_may_be_axes_or_a_batch_are_refused():
+    rope, x = Rope(8, split=(2, 1, 1), ladder="shared"), torch.randn(3, 5, 1, 8)
+    ids = torch.arange(15).view(3, 5)
+    with pytest.raises(ValueError, match=r"\[3, 1, 5\] for axes.*\[3, 3, 5\]"):
+        rope(x, positions=ids)
+    assert_near(rope(x, positions=ids.expand(3, 3, 5)), turned(x, ids, ladder(4)))
+    assert torch.equal(rope(x, positions=ids[:, None])[:1], rope(x[:1], positions=ids))
+    video = Rope(8, split=(2, 1, 1))  # It takes no text ids, so there is one reading.
+    assert torch.equal(video(x, positions=ids), video(x, positions=ids[:, None]))
+
+
+@pytest.mark.parametrize("grid", [(2, 2, 2), torch.tensor([[2, 2, 2]])], ids=["tuple", "tensor"])
+def test_a_rope_of_one_axis_refuses_a_grid_of_three(grid):
+    with pytest.raises(ValueError, match="the grid has 3 axes, but this Rope has one"):
+        Rope(12)(torch.ones(1, 8, 1, 12), grid=grid)
+
+
+def test_rope_and_apply_take_the_same_spellings():
+    x, ids = torch.randn(1, 2, 1, 8), torch.tensor([[1, 2], [5, 7]])
+    spelling = {"split": (2, 6), "interleaved": False, "pairing": "half"}
+    rope = Rope(8, ladder="shared", **spelling)
+    expected = turned(x, [1, 1], ids.T[:, None, [0, 1, 1, 1]] * ladder(4))
+    assert_near(rope(x, positions=ids), expected)
+    assert_near(apply(x, frequencies=ladder(4), positions=ids, **spelling), expected)
 
 
 def test_latent_attention_takes_whole_heads_or_the_rotated_channels(device):
@@ -139,9 +182,13 @@ def test_norm_and_cache_write_take_one_launch(device):
 
 def test_config_may_be_a_file_a_folder_or_a_dict(tmp_path):
     config = {"model_type": "gemma3", "text_config": {"head_dim": 8}, "limit": math.inf}
-    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-16")
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     for source in (tmp_path, str(tmp_path / "config.json"), config):
-        for name, theta in ((None, 1e4), ("full_attention", 1e6), ("text.full_attention", 1e6)):
+        for name, theta in (
+            ("sliding_attention", 1e4),
+            ("full_attention", 1e6),
+            ("text.full_attention", 1e6),
+        ):
             assert_near(Rope.from_config(source, name).frequencies(), ladder(4, theta), 1e-15)
 
 
@@ -169,6 +216,7 @@ def test_overrides_supply_what_an_unknown_model_lacks():
         (lambda: Rope.from_config(7), TypeError, "not int"),
         (lambda: Rope.from_config(QWEN3, thetta=5), TypeError, "thetta"),
         (lambda: Rope.from_config(QWEN3, "vision"), ValueError, "this model has text"),
+        (lambda: Rope.from_config(QWEN3, "main"), ValueError, "this model has text"),
         (
             lambda: Rope.from_config({"model_type": "deepseek_v4"}, "indexer"),
             ValueError,
@@ -259,11 +307,11 @@ def test_first_upload_inside_a_capture_is_refused():
             rope(doubled)
 
 
-def test_the_transpose_under_yarn_is_the_inverse_times_the_square_of_the_scale():
+def test_the_inverse_under_yarn_restores_the_rotated_channels_and_the_others():
     scaling = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
-    rope, x = Rope(64, scaling=scaling), torch.randn(1, 8, 4, 64)
-    assert rope.scale**2 == pytest.approx((1 + 0.1 * math.log(4)) ** 2)
-    assert_near(rope(rope(x), conjugate=True) / rope.scale**2, x.double())
+    rope, x = Rope(64, rotary_dim=32, scaling=scaling), torch.randn(1, 8, 4, 64)
+    assert rope.scale == pytest.approx(1 + 0.1 * math.log(4))
+    assert_near(rope(rope(x, offset=9), offset=9, inverse=True), x.double())
 
 
 @pytest.mark.parametrize(

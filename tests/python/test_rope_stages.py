@@ -22,14 +22,16 @@ def test_vectors_ask_for_the_configs_layer_norm(device):
     expected = rope(functional.layer_norm(x, (64,), weight, bias, 0.5))
     close(rope(x, norm_weight=weight, norm_bias=bias), expected)
     close(rope(x, norm="per_head", norm_weight=weight, norm_bias=bias), expected)
-    assert rope.description["norm"] is None
 
 
-def test_a_scope_alone_stays_an_rms_norm_before_the_rotation(device):
+def test_a_scope_asks_for_the_configs_norm_and_the_calls_options_replace_its_own(device):
     x, weight = torch.randn(1, 3, 2, 64, device=device), torch.randn(64, device=device)
     rope = Rope.from_config({"model_type": "persimmon", "layer_norm_eps": 0.5})
-    expected = rope(functional.rms_norm(x, (64,), weight, 1e-6))
-    close(rope(x, norm="per_head", norm_weight=weight), expected)
+    options = {"norm": "per_head", "norm_weight": weight}
+    close(rope(x, **options), rope(functional.layer_norm(x, (64,), weight, eps=0.5)))
+    close(rope(x, norm_kind="rms", **options), rope(functional.rms_norm(x, (64,), weight, 0.5)))
+    gemma = Rope.from_config({"model_type": "gemma3_text", "head_dim": 64}, "full_attention")
+    close(gemma(x, norm="per_head"), gemma(functional.rms_norm(x, (64,), eps=1e-6)))
 
 
 def test_weights_may_differ_by_head(device):
@@ -45,7 +47,7 @@ def test_a_norm_may_follow_the_rotation_or_have_no_weight(device):
     close(rope(x, norm_weight=weight), functional.rms_norm(rope(x), (128,), weight, 0.5))
     rope = Rope.from_config({"model_type": "llama4_text", "rms_norm_eps": 0.5})
     expected = functional.rms_norm(rope(x), (128,), eps=0.5)
-    close(rope(x, norm="per_head", norm_kind="rms"), expected)
+    close(rope(x, norm="per_head"), expected)
 
 
 def test_a_tensor_that_does_not_rotate_has_a_norm_only_in_a_list(device):
@@ -104,8 +106,37 @@ def test_a_fitted_grid_has_the_positions_of_cogvideoxs_pipeline(grid, device):
     crop = pipeline.get_resize_crop_region_for_grid(grid[1:], 45, 30)
     tables = pipeline.get_3d_rotary_pos_embed(64, crop, grid[1:], grid[0])
     x, rope = torch.randn(1, 2, len(tables[0]), 64), Rope.from_config(COGVIDEOX)
-    ours = rope(x.to(device), layout="bhsd", **rope.fit_grid(grid))
-    close(ours.cpu(), apply_rotary_emb(x, tables))
+    for options in ({"grid": grid}, rope.fit_grid(grid)):
+        close(rope(x.to(device), layout="bhsd", **options).cpu(), apply_rotary_emb(x, tables))
+
+
+def test_a_grid_is_spread_under_compilation_too_and_refused_where_it_cannot_be():
+    rope = Rope.from_config(COGVIDEOX)
+    compiled = torch.compile(lambda x, grid: rope(x, grid=grid), fullgraph=True, backend="eager")
+    for grid in ((1, 4, 6), (1, 3, 8)):
+        x = torch.randn(1, 24, 1, 64)
+        close(compiled(x, grid), rope(x, **rope.fit_grid(grid)))
+    for options in ({"grid": torch.tensor([grid])}, {"grid": grid, "origin": (1, 0, 0)}):
+        with pytest.raises(ValueError, match="trained 30 x 45"):
+            rope(x, **options)
+
+
+@pytest.mark.parametrize("name", ["HunyuanDiT2DModel", "CogView4Transformer2DModel"])
+def test_a_grid_that_the_model_moves_by_its_own_rule_is_refused(name):
+    rope = Rope.from_config({"_class_name": name})
+    x, ids = torch.randn(1, 2, 1, rope.head_dim), torch.tensor([[0, 0], [0, 8]])
+    with pytest.raises(ValueError, match="by a rule of its own; pass its positions"):
+        rope(x, grid=(1, 2))
+    close(rope(x, grid=(1, 2), step=(1, 8)), rope(x, positions=ids))
+
+
+def test_steps_vision_tower_turns_its_first_pairs_by_the_width(device):
+    rope = Rope.from_config({"model_type": "step3p5_vision", "width": 8, "heads": 1})
+    x, ids = torch.randn(1, 3, 1, 8, device=device), torch.randint(9, (2, 3), device=device)
+    height, width = ids
+    close(rope(x, positions=ids), Rope(8, split=(2, 2))(x, positions=torch.stack([width, height])))
+    with pytest.raises(ValueError, match="width before the height"):
+        rope(x, grid=(1, 3))
 
 
 def test_other_grids_stay_whole():
@@ -114,12 +145,11 @@ def test_other_grids_stay_whole():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_length_counts_all_streams_and_the_longest_tensor(compiled, device):
+def test_the_length_counts_all_streams(compiled, device):
     rope = Rope(8, scaling=DYNAMIC)
     call = torch.compile(rope, backend="eager", fullgraph=True) if compiled else rope
     short, long = torch.randn(1, 3, 2, 8, device=device), torch.randn(1, 9, 2, 8, device=device)
     close(call(short, long, streams=2), rope(torch.cat([short, long], dim=1)))
-    close(call(short, long, token_offset=(6, 0)), (rope(short, offset=6), rope(long)))
 
 
 def test_rounding_is_passed_on():

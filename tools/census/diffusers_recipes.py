@@ -373,6 +373,7 @@ RECIPES = {
         },
     ),
     "Ideogram4": Recipe({"mrope_section": (6, 5, 5)}, of_ideogram),
+    "Ideogram46": Recipe({"mrope_section": (6, 5, 5)}, of_ideogram),
     "JoyImageEditPlus": Recipe(
         inputs=lambda _: {
             "hidden_states": randn(BATCH, FRAMES * PATCHES, CHANNELS, 1, 2, 2),

@@ -32,8 +32,10 @@ class Tower:
 
     @property
     def config_class(self) -> type:
-        usual = _config_class(getattr(self.module, self.name))
-        return getattr(import_module(usual.__module__), self.recipe.config_class or "", usual)
+        if self.recipe.config_class is None:
+            return _config_class(getattr(self.module, self.name))
+        configs = import_module(self.module.__name__.replace(".modeling_", ".configuration_"))
+        return getattr(configs, self.recipe.config_class)
 
     def case(self, config: Any) -> Case:
         instead = self.recipe.instead

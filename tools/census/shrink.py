@@ -17,6 +17,7 @@ DEPTH = re.compile(r"(\w+_)?(num_hidden_layers|num_layers)|depth|n_layers?|\w+co
 QUERY_HEAD_COUNT = re.compile(r"(\w+_)?attention_heads|num_heads|n_heads?")
 KEY_HEAD_COUNT = re.compile(r"(\w+_)?num_key_value_heads|num_kv_heads")
 TOKEN = re.compile(r"\w+_token_(id|index)")
+LAYER_INDICES = ("kv_source_layers", "index_layers")
 # The largest value that each of these settings keeps.
 LIMITS = {
     r"\w*vocab_size\w*": VOCABULARY,
@@ -100,4 +101,6 @@ def _layers(values: Mapping[str, Any]) -> dict[str, Any]:
     if len(kept) == 1:
         kept.append(depth - 1)
     settings = {name: min(count, len(kept)) for name, count in depths.items()}
-    return settings | {name: [value[index] for index in kept] for name, value in lists.items()}
+    settings |= {name: [value[index] for index in kept] for name, value in lists.items()}
+    # The class works out again which layers share their keys, and which have an indexer.
+    return settings | {name: None for name in LAYER_INDICES if name in values}

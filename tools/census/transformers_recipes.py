@@ -200,6 +200,40 @@ def of_waveform(_: nn.Module) -> Inputs:
     return {"input_values": randn(BATCH, 1, TOKENS * 1920)}
 
 
+def of_codes(model: nn.Module) -> Inputs:
+    return {"latents": randn(BATCH, model.quantizer_out_proj.in_features, TOKENS)}
+
+
+def of_chunks(model: nn.Module) -> Inputs:
+    config = model.config
+    return {
+        "input_features": randn(BATCH, config.feature_size, 56),
+        "chunk_sample_lengths": torch.full((BATCH,), 56 * config.hop_length),
+    }
+
+
+def of_merged_patches(model: nn.Module) -> Inputs:
+    side = model.config.spatial_merge_size * model.config.patch_size
+    return {"pixel_values": randn(ROWS * COLUMNS, 1, side, side, 3), "image_grid_thw": grid()}
+
+
+def of_pooled_patches(model: nn.Module) -> Inputs:
+    """An image of 4 by 4 patches, each four of which are pooled into a token."""
+    config = model.config
+    text = ids()
+    text[:, 1:5] = config.image_patch_id
+    width = config.vision_config.hidden_size * len(config.adapter_config.vision_feature_layer)
+    return {
+        "input_ids": text,
+        "hidden_states": states(config.text_config.hidden_size),
+        "image_features": randn(BATCH, 16, width),
+        "patch_features": randn(BATCH, 16, width),
+        "token_pooling": torch.arange(BATCH * 16).view(BATCH, 4, 4),
+        "subpatch_features": randn(BATCH, 4, 4, config.subpatch_hidden_size),
+        "pooled_patch_offsets": torch.zeros(BATCH, dtype=torch.long),
+    }
+
+
 def named(name: str, *arguments: Any) -> Callable[[ModuleType, Any], nn.Module]:
     """Build the class `name` in place of the tower."""
 
@@ -208,6 +242,10 @@ def named(name: str, *arguments: Any) -> Callable[[ModuleType, Any], nn.Module]:
         return getattr(module, name)(config, *arguments)
 
     return make
+
+
+def action_expert(module: ModuleType, config: Any) -> nn.Module:
+    return named("PI05ActionExpertModel")(module, config.dit_config)
 
 
 def atom_encoder(module: ModuleType, config: Any) -> nn.Module:
@@ -227,6 +265,13 @@ def without_timm(name: str) -> Callable[[ModuleType, Any], nn.Module]:
     return make
 
 
+def codec_transformer(name: str) -> Recipe:
+    """The transformer `name` without the convolutions around it."""
+    return Recipe(
+        {}, lambda model: {"hidden_states": states(model.config.hidden_size)}, named(name)
+    )
+
+
 def rope(**parameters: Any) -> dict[str, Any]:
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0} | parameters}
 
@@ -237,6 +282,7 @@ def heads_of(size: int) -> dict[str, int]:
 
 EMBEDDINGS = Recipe(inputs=of_embeddings)
 EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+FLOW = Recipe({"flow_head_config": {"condition_dim": HEADS * 64}})
 HALF_ROTATED = rope(partial_rotary_factor=0.5, mrope_section=[8, 12, 12])
 HEAD_DIM = Recipe({"head_dim": 128})
 MEMORY = {"memory_attention_rope_feat_sizes": [4, 4]}
@@ -295,6 +341,22 @@ RECIPES: dict[str, Recipe | None] = {
     "DiffusionGemmaDecoderModel": Recipe({"text_config": EXPERTS}, of_diffusion_gemma),
     "DiffusionGemmaEncoderTextModel": Recipe(EXPERTS),
     "Dots1Model": Recipe({"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}),
+    "Dots3NoteAudioModel": Recipe(
+        {"adapter_input_size": HEADS * 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
+        of_chunks,
+    ),
+    "Dots3NoteTextModel": Recipe(
+        {
+            "shared_experts_intermediate_size": 64,
+            "swa_num_attention_heads": HEADS,
+            "swa_num_key_value_heads": HEADS,
+            "swa_q_lora_rank": 48,
+            "swa_kv_lora_rank": 48,
+        }
+    ),
+    "Dots3NoteVisionModel": Recipe(
+        {"adapter_in_dim": HEADS * 64, "adapter_out_dim": 64, "num_experts_per_tok": 2}
+    ),
     "EdgeTamVideoModel": Recipe(
         MEMORY | {"memory_attention_rope_k_sizes": [3, 3]},
         lambda model: of_memory(model) | {"num_spatial_memory_tokens": 2},
@@ -328,6 +390,7 @@ RECIPES: dict[str, Recipe | None] = {
     "GlmAsrEncoder": Recipe(inputs=of_spectrogram),
     "GlmImageTextModel": Recipe(HALF_ROTATED),
     "GPTJModel": Recipe({"n_embd": HEADS * 80, "n_inner": 64}),
+    "GradiumPhononTTSModel": FLOW,
     "GraniteMoeHybridModel": Recipe(
         {"position_embedding_type": "rope", "layer_types": ["linear_attention", "full_attention"]}
     ),
@@ -342,23 +405,35 @@ RECIPES: dict[str, Recipe | None] = {
             image_attention_mask=torch.ones(BATCH, TOKENS, 1, dtype=torch.bool),
         ),
     ),
+    "Inkling2VisionModel": Recipe({"projection_hidden_dim": 64}, of_merged_patches),
     "JetMoeModel": Recipe({"hidden_size": WIDTH, "num_key_value_heads": KEY_HEADS}),
     "Kimi_K25VisionModel": Recipe(inputs=of_patches(ROWS * COLUMNS, 3, 14, 14)),
+    "Kolibri1_1Model": Recipe({"index_num_heads": 2, "mlp_only_layers": [0]}),
     "KyutaiSpeechToTextModel": Recipe(inputs=lambda model: of_text(model, input_ids=ids(9))),
     "Lfm2MoeModel": Recipe({"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}),
     "LightGlueForKeypointMatching": Recipe(
         {"num_attention_heads": 4}, of_keypoints, named("LightGlueTransformerLayer", 0)
     ),
+    "LiquidCodecDecoderModel": Recipe(inputs=of_codes),
+    "LiquidCodecEncoderModel": Recipe(
+        inputs=lambda model: {
+            "input_features": randn(BATCH, model.subsampler.in_proj.in_channels, 56)
+        }
+    ),
     "Llama4VisionModel": Recipe(
         {"intermediate_size": 4 * HEADS * 48, "projector_input_dim": 64, "projector_output_dim": 64}
     ),
-    "MimiModel": Recipe(
-        {}, lambda _: {"hidden_states": states(HEADS * 64)}, named("MimiTransformerModel")
-    ),
+    "MimiDecoderModel": codec_transformer("MimiTransformerModel"),
+    "MimiEncoderModel": codec_transformer("MimiTransformerModel"),
     "MiniMaxM3VLTextModel": Recipe(
         {"layer_types": ["full_attention", "minimax_m3_sparse"], "index_n_heads": KEY_HEADS}
     ),
     "MinistralModel": HEAD_DIM,
+    "Molmo3Model": Recipe(
+        {"adapter_config": {"vision_feature_layer": [1]}, "image_patch_id": 99},
+        of_pooled_patches,
+        named("Molmo3GroundingImageEncoder"),
+    ),
     "MoonshineDecoder": Recipe(inputs=of_decoder),
     "MoonshineStreamingDecoder": Recipe({"num_key_value_heads": HEADS}, of_decoder),
     "MoshiDepthDecoder": None,
@@ -392,6 +467,20 @@ RECIPES: dict[str, Recipe | None] = {
             }
         }
     ),
+    "PI05ActionExpertModel": Recipe(
+        inputs=lambda model: (
+            of_embeddings(model) | {"timestep_embeds": randn(BATCH, model.config.hidden_size)}
+        ),
+        instead=action_expert,
+        config_class="PI05Config",
+    ),
+    "PocketTTSAudioTokenizerDecoderModel": codec_transformer(
+        "PocketTTSAudioTokenizerTransformerModel"
+    ),
+    "PocketTTSAudioTokenizerEncoderModel": codec_transformer(
+        "PocketTTSAudioTokenizerTransformerModel"
+    ),
+    "PocketTTSModel": FLOW,
     "Qwen2_5OmniTalkerModel": EMBEDDINGS,
     "Qwen2_5OmniToken2WavDiTModel": Recipe({"num_embeds": VOCABULARY}, of_speech_dit),
     "Qwen2_5OmniVisionEncoder": VISION_WINDOWS,

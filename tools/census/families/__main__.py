@@ -51,6 +51,8 @@ def add_towers(groups: Groups, options: Namespace) -> list[str]:
                 raise
             found = survey.Findings(faults=[f"{name} needs a recipe; {error!r}"])
         groups[library] |= found.rows
+        release = f"{library} {version(library)}"
+        groups["checked"] = table.with_checked(groups["checked"], release, found.types)
         faults += found.faults
         for note in (
             found.notes if options.rows or survey.UNEXPLAINED in found.rows.values() else ()

@@ -1,6 +1,7 @@
 """What a model's own code does to q and k during one forward. Nothing here reads a config."""
 
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -24,7 +25,7 @@ FARTHEST = 900
 
 @dataclass
 class Norm:
-    """An RMSNorm or a LayerNorm, as its answers to a few inputs show it."""
+    """An RMSNorm, a LayerNorm or an L2 norm, as its answers to a few inputs show it."""
 
     width: int
     epsilon: float
@@ -133,13 +134,17 @@ class _Observer:
             if begun.before.squeeze().shape == x.squeeze().shape:
                 self.sightings.append(replace(begun, after=x.clone().view_as(begun.before)))
         self._inline = []
-        for sighting in self.sightings[self._placed :]:
-            width = sighting.after.size(-1)
-            for x in operands if sighting.layer != "indexer" else ():
-                share = torch.isin(x, sighting.after).flatten(0, -2).float().mean(0)
-                channels = (share > 0.1).nonzero().flatten()
-                if len(channels) == width:
-                    sighting.head_dim, sighting.offset = x.size(-1), int(channels[0])
+        # By width, so that q, which some models scale on the way, is placed as k is.
+        places = {}
+        waiting = [each for each in self.sightings[self._placed :] if each.layer != "indexer"]
+        for sighting, x in itertools.product(waiting, operands):
+            share = torch.isin(x, sighting.after).flatten(0, -2).float().mean(0)
+            channels = (share > 0.1).nonzero().flatten()
+            if len(channels) == sighting.after.size(-1):
+                places[len(channels)] = x.size(-1), int(channels[0])
+        for sighting in waiting:
+            if place := places.get(sighting.after.size(-1)):
+                sighting.head_dim, sighting.offset = place
         self._placed = len(self.sightings)
 
     def _rotated(
@@ -209,7 +214,7 @@ def _layer_of(frame: FrameType) -> str | None:
 
 
 def _probed(module: nn.Module, given: Tensor) -> Norm | None:
-    """None for anything but an RMSNorm or a LayerNorm with one weight and bias for a channel."""
+    """None for anything but a `Norm` with at most one weight and bias for a channel."""
     signs = torch.ones_like(given, memory_format=torch.contiguous_format)
     signs[..., ::2] = -1  # With a mean of 0, both kinds answer alike.
     bias = module.forward(0 * signs)
@@ -223,7 +228,7 @@ def _probed(module: nn.Module, given: Tensor) -> Norm | None:
     spike.view(-1)[0] *= 100
     width = int((~torch.isclose(gain_of(spike), gain)).sum())
     shrinkage = (gain_of(1e-4 * signs) / gain).median().item()
-    epsilon = float(f"{1e-8 * (shrinkage**-2 - 1):.3g}")
+    epsilon = 1e-8 * (shrinkage**-2 - 1)
     centres = torch.allclose(gain_of(1e4 * (signs + 1)), gain, atol=1e-4)
     named = list(module.named_parameters())
     own = [each.flatten() for name, each in named if "bias" not in name]
@@ -235,4 +240,7 @@ def _probed(module: nn.Module, given: Tensor) -> Norm | None:
     if not torch.allclose(offset, offset[0, 0], atol=1e-3):
         return None
     rounded, kind = round(offset[0, 0].item(), 2) + 0.0, "layer" if centres else "rms"
+    if not named and torch.allclose(gain, torch.full_like(gain, width**-0.5)):
+        epsilon, rounded, kind = (epsilon * width) ** 0.5, 0.0, "l2"
+    epsilon = float(f"{epsilon:.3g}")
     return Norm(width, epsilon, rounded, kind, sum(map(len, own)), len(own) < len(named))

@@ -17,14 +17,18 @@ class Findings:
     rows: dict[str, Row] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    types: set[str] = field(default_factory=set)  # All that were run, written ones too.
 
 
 def examine(name: str, written: Rows) -> Findings:
     """Judge the rows that are `written` by hand, and derive the others."""
     found = Findings()
     tried = trials.of_folder(name) if name.islower() else trials.of_class(name)
+    # A config class that only renames another speaks for that one too.
+    tried |= {base: own for each, own in tried.items() for base in _renamed_by(each)}
     for owner, own in tried.items():
         row = type_of(owner)
+        found.types.add(row)
         if row in written:
             check(owner, own, written, found)
             continue
@@ -33,6 +37,10 @@ def examine(name: str, written: Rows) -> Findings:
         except Disagreement as error:
             found.rows[row] = UNEXPLAINED
             found.notes.append(f"{row} needs a row or a reason in families.jsonc; {error}")
+    rows = {**written, **found.rows}
+    for owner, own in tried.items():
+        refusals = towers.refused_as_saved(rows, type_of(owner), own)
+        found.faults += [f"{type_of(owner)}, {change}: {why}" for change, why in refusals.items()]
     return found
 
 
@@ -62,11 +70,18 @@ def outcome(name: str, rows: Rows) -> tuple[str, str]:
         file = trials.as_file(owner()) if name.islower() else trials.declared(owner)
     except Exception as error:
         return "no default", str(error).strip().splitlines()[0]
-    model = describe(rows, type_of(owner), file)
+    model = describe(rows, type_of(owner), file, strict=True)
     if "refusal" in model:
         return "no RoPE" if "has no RoPE" in model["refusal"] else "refused", model["refusal"]
     left = "; ".join(f"{each['name']}: {each['reason']}" for each in model["unsupported"])
     return "partly" if left else "described", left
+
+
+def _renamed_by(owner: type) -> list[type]:
+    base = owner.__base__
+    same_folder = base is not None and base.__module__ == owner.__module__
+    same_fields = same_folder and trials.declared(base) == trials.declared(owner)
+    return [base] if same_fields and hasattr(base, "model_type") else []
 
 
 def _top_class(folder: str) -> type:

@@ -12,7 +12,7 @@ Row = dict[str, Any]
 Rows = Mapping[str, Row]
 
 FOLDER = Path(__file__).parents[3] / "models"
-DERIVED = ("transformers", "wrappers", "diffusers")
+DERIVED = ("transformers", "wrappers", "diffusers", "checked")
 HEADER = (
     "// Written by `python tools/census/families --write`. ../families.jsonc explains the keys.\n"
 )
@@ -37,18 +37,30 @@ def write(group: str, rows: Rows) -> None:
     (FOLDER / "derived" / f"{group}.jsonc").write_text(text, "utf-8")
 
 
+def with_checked(stored: Rows, release: str, names: set[str]) -> dict[str, Row]:
+    """The rows of checked.jsonc, once these types have been compared with this release."""
+    earlier = {key: set(own) - names for key, own in stored.get(".checked", {}).items()}
+    types = earlier | {release: earlier.get(release, set()) | names}
+    return {".checked": {key: sorted(types[key]) for key in sorted(types) if types[key]}}
+
+
 def completed(rows: Rows, name: str) -> Row:
     row = rows[name]
     return (completed(rows, row["@like"]) if "@like" in row else {}) | row
 
 
-def describe(rows: Rows, name: str, file: Mapping[str, Any]) -> dict[str, Any]:
-    """What `rope-jit describe --json` prints for `file` as one of type `name`, or a `refusal`."""
+def describe(
+    rows: Rows, name: str, file: Mapping[str, Any], strict: bool = False
+) -> dict[str, Any]:
+    """What `rope-jit describe --json` prints for `file` as one of type `name`, or a `refusal`.
+
+    Unless `strict`, a key that the row does not read is ignored, as its class should ignore it.
+    """
     config = json.dumps({**file, "model_type": name, "_class_name": None})
     own = completed(rows, name)
     try:
         table = json.dumps(rows if "@parts" in own else {name: _without_base(own)})
-        return json.loads(_native.describe_by_rows(config, table))
+        return json.loads(_native.describe_by_rows(config, table, strict))
     except ValueError as error:
         return {"refusal": str(error), "ropes": [], "unsupported": []}
 

@@ -37,6 +37,8 @@ AXES: tuple[Row, ...] = (
     PLANE | {"@ladder": "dealt"},
     PLANE | {"@round_robin": True},
     PLANE | {"@round_robin": True, "@ladder": "shared"},
+    PLANE | {"@reversed_axes": True},
+    PLANE | {"@reversed_axes": True, "@round_robin": True},
     {"@axes": [3, 6, 2]},
     {"@axes": [3, 8, 3]},
 )
@@ -95,6 +97,18 @@ def compare_defaults(owner: type, rows: Rows) -> None:
         # Without its list of layers, a file cannot show that a type of layer is unused.
         if few and any(_bare(rope) not in map(_bare, few) for rope in complete):
             raise Disagreement(f"{given} reads as {few}, but the library makes {complete} of it")
+
+
+def refused_as_saved(rows: Rows, name: str, trials: list[Trial]) -> dict[str, str]:
+    """By trial, why a file with only the class's own fields is refused for one that is not read."""
+    own = (trials[0], *(trial for _, trial in _flipped(trials)))
+    files = {each.change: each.files[1] for each in own}
+    return {
+        change: refusal
+        for change, file in files.items()
+        if (refusal := describe(rows, name, file, strict=True).get("refusal"))
+        and describe(rows, name, file)["ropes"]
+    }
 
 
 def _bare(description: dict[str, Any]) -> dict[str, Any]:
@@ -207,7 +221,8 @@ def _axes(owner: type, fields: Row) -> list[Row]:
     sections = [{"mrope_section": sizes} for sizes in lists if sizes]
     aliases = {"@scalings": {"mrope": "default"}} if _is_config(owner) else {}
     orders = ({}, {"@round_robin": True})
-    return [{}, *(each | order | aliases for each in sections for order in orders), *AXES]
+    # Any row takes the sections of a file, so those with the class's default must come first.
+    return [*(each | order | aliases for each in sections for order in orders), {}, *AXES]
 
 
 def _indexers(owner: type, trials: list[Trial]) -> list[Row]:
@@ -276,15 +291,18 @@ def _needs(owner: type, trials: list[Trial]) -> Row:
 
 
 def _labelled(owner: type, rows: Rows, trials: list[Trial]) -> Row:
-    """The row with the name of its tower, and without what its base says already."""
+    """The row with its tower's name and idle switches, and without what its base says already."""
     name = type_of(owner)
-    row = rows[name]
+    # A switch whose trial the row passes without reading it does not change the rotation.
+    idle = sorted(refused_as_saved(rows, name, trials).keys() - {trials[0].change})
+    row = rows[name] | ({"@idle": idle} if idle else {})
     rope = describe(rows, name, trials[0].files[0])["ropes"][0]
     if not _is_config(owner):
         grid = {"@grid": True} if fills_grid(rope, trials[0].sightings) else {}
         return _joined({"@tower": "transformer"}, grid, row)
     tower = "vision" if len(rope["split"]) > 1 else "encoder"
-    is_text = "mrope_section" in row or any("vocab" in key for key in declared(owner))
+    has_words = any("vocab" in key for key in declared(owner))
+    is_text = "mrope_section" in row or (has_words and "vision" not in name)
     row = _joined({"@tower": "text" if is_text else tower}, row)
     base = rows.get(row.get("@like"), {})
     return {key: value for key, value in row.items() if base.get(key, ...) != value}

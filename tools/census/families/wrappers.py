@@ -79,7 +79,7 @@ def judge(whole: type, rows: Rows) -> None:
         config = whole(**copy.deepcopy(given))
         expected = [] if "@tower" not in completed(rows, name) else _ropes(rows, name, saved)
         for key in parts:
-            if type_of(type(part := getattr(config, key))) in rows:
+            if type_of(type(part := getattr(config, key, None))) in rows:
                 expected += _ropes(rows, type_of(type(part)), as_file(part))
         complete = _ropes(rows, name, saved)
         if not _covers(expected, complete):
@@ -132,7 +132,8 @@ def _is_flat(whole: type, key: str, default: File) -> bool:
 
 def _ropes(rows: Rows, name: str, file: File) -> list[dict[str, Any]]:
     ropes = describe(rows, name, file)["ropes"]
-    return [rope | {"name": rope["name"].partition(".")[2], "dtype": None} for rope in ropes]
+    blank = dict.fromkeys(("dtype", "checked_against"))
+    return [rope | blank | {"name": rope["name"].partition(".")[2]} for rope in ropes]
 
 
 def _covers(ropes: list[dict[str, Any]], others: list[dict[str, Any]]) -> bool:
