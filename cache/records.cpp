@@ -31,16 +31,9 @@ std::string encode(const TuningRecord& record) {
   const std::string size = std::to_string(record.size_log2);
   const std::string block_size = std::to_string(record.block_size);
   const std::string lookahead = std::to_string(record.lookahead);
-  std::vector<std::string_view> fields{record.operation,
-                                       record.gpu,
-                                       record.layout,
-                                       size,
-                                       record.kernel,
-                                       block_size,
-                                       record.dependent_launch ? "1" : "0"};
-  if (record.lookahead == TuningRecord{}.lookahead) return seal(TuningRecord::kFormat, fields);
-  fields.push_back(lookahead);
-  return seal(TuningRecord::kLongFormat, fields);
+  return seal(TuningRecord::kFormat,
+              {record.operation, record.gpu, record.layout, size, record.kernel, block_size,
+               record.dependent_launch ? "1" : "0", lookahead});
 }
 
 Decoded<KernelEntry> decode_kernel(std::string_view bytes) {
@@ -51,8 +44,8 @@ Decoded<KernelEntry> decode_kernel(std::string_view bytes) {
 }
 
 Decoded<TuningRecord> decode_tuning(std::string_view bytes) {
-  auto opened = unseal(TuningRecord::kFormat, bytes);
-  if (opened.condition == Condition::newer) opened = unseal(TuningRecord::kLongFormat, bytes);
+  auto opened = unseal(TuningRecord::kFirstFormat, bytes);
+  if (opened.condition == Condition::newer) opened = unseal(TuningRecord::kFormat, bytes);
   const auto& [condition, f] = opened;
   if (condition != Condition::intact) return {condition};
   const auto size_log2 = parse_integer<int>(f[3]);

@@ -30,9 +30,8 @@ struct KernelEntry {
 
 /// The key is `operation`, `gpu`, `layout` and `size_log2`.
 struct TuningRecord {
-  static constexpr Format kFormat{"RJTUNING", 1, 7};
-  /// Adds `lookahead`. A record with the usual one keeps the format that every release reads.
-  static constexpr Format kLongFormat{"RJTUNING", 2, 8};
+  static constexpr Format kFormat{"RJTUNING", 2, 8};
+  static constexpr Format kFirstFormat{"RJTUNING", 1, 7};  ///< Only read. It has no `lookahead`.
 
   std::string operation;  ///< The kernel's name without its knobs.
   std::string gpu;        ///< As the driver names it.

@@ -72,8 +72,7 @@ std::filesystem::path find_nvdisasm(const std::filesystem::path& nvrtc) {
 Json kernel_statistics(const Compiled& compiled) {
   const std::string_view log =
       section(compiled.log, fmt::format("entry function '{}'", kEntryPoint), "entry function");
-  const std::string_view ptx =
-      section(compiled.ptx, fmt::format(".entry {}(", kEntryPoint), ".entry ");
+  const std::string_view ptx = section(compiled.ptx, fmt::format(".entry {}(", kEntryPoint), "\n}");
   return {{"registers", number_before(log, " registers")},
           {"stack_bytes", number_before(log, " bytes stack frame")},
           {"spill_store_bytes", number_before(log, " bytes spill stores")},

@@ -107,6 +107,7 @@ std::string tensor_facts(const Operation& op, int index) {
   if (tensor.scale_blocks != 0) {
     facts.number("kScaleBlocks", tensor.scale_blocks);
     facts.number("kLargest", largest_of(tensor.output));
+    facts.flag("kHoldsNan", tensor.output != DType::int8);
   }
   return fmt::format("template <> struct Tensor<{}> {{\n{}}};\n", index, facts.text);
 }
@@ -143,6 +144,12 @@ std::string rotation_constants(const Operation& op) {
   all.flag("kPureRotation", !op.per_channel && op.table != TableKind::matrices);
   all.number("kTablePairs", channels.pairs());
   all.flag("kIds", op.positions == PositionKind::ids);
+  all.flag("kPacked", op.positions == PositionKind::packed);
+  all.flag("kGrid", op.positions == PositionKind::grid);
+  all.flag("kHasRows", has_rows(op.table));
+  all.flag("kChecksIndices", has_rows(op.table) || op.slots ||
+                                 op.positions == PositionKind::packed ||
+                                 op.positions == PositionKind::grid);
   all.flag("kOneAxis", op.axes == 1);
   all.number("kAxes", op.axes);
   const std::string split =

@@ -16,6 +16,11 @@ enum class PositionKind : std::uint8_t { linear, packed, grid, ids };
 /// `complex` is cos and sin side by side, in the table's real dtype. With `none`, nothing rotates.
 enum class TableKind : std::uint8_t { cos_sin, complex, angles, matrices, frequencies, none };
 
+/// Whether positions pick rows, of which there are only so many.
+constexpr bool has_rows(TableKind kind) {
+  return kind != TableKind::frequencies && kind != TableKind::none;
+}
+
 /// How output heads follow from input heads.
 enum class HeadMap : std::uint8_t { same, repeat, sum };
 

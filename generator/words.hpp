@@ -70,7 +70,7 @@ struct VectorField {
 };
 
 struct Word {
-  const char* keyword = nullptr;  ///< In a request. With a leading '_', it only causes warnings.
+  const char* keyword = nullptr;  ///< In a request.
   Holds holds = Holds::no_array;
   Flag flag{};
   Field field{};
@@ -155,6 +155,7 @@ inline constexpr Word kWords[] = {
   {.keyword = "matrices", .holds = Holds::data},
   {.keyword = "frequencies", .holds = Holds::data},
   {.keyword = "scale"},
+  {.keyword = "check_columns"},
   {.flag = {"table-dtype", "TYPE",
             "fp16, bf16, fp32, fp64, complex64 or complex128 (default: fp32; fp64 for "
             "frequencies)"}},
@@ -222,12 +223,9 @@ inline constexpr Word kWords[] = {
    .flag = {"rounding", "KIND", "once (default), or stepwise as PyTorch's plain formula"},
    .field = field_of<&Operation::rounding>({"stepwise"}, "kStepwise", kRoundingNames)},
   {.field = field_of<&Operation::backward>({"backward"}, "kBackward")},
+  {.keyword = "dependent_launch"},
 
   {.flag = {"width", "N", "channels per access (default: the most that aligned tensors allow)"}},
-
-  {.keyword = "_other_layout"},
-  {.keyword = "_shared_ladder"},
-  {.keyword = "_trained_grid"},
 };
 // clang-format on
 

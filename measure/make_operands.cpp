@@ -79,32 +79,24 @@ std::vector<std::int64_t> shuffled(Maker& maker, std::int64_t count) {
 void make_page_table(Maker& maker, std::int64_t each) {
   const std::int64_t batch = maker.workload.batch;
   const std::int64_t tokens = maker.workload.tokens;
-  // Sometimes an entry is `beyond` the valid ones, or negative.
-  const auto make = [&](Key key, const Extents& shape, std::int64_t beyond, const auto& entry) {
+  const auto make = [&](Key key, const Extents& shape, bool may_pad, const auto& entry) {
     const Tensor made =
         maker.allocate(Use::table, maker.sometimes() ? DType::int64 : DType::int32, shape);
     Maker::fill(made, [&](std::int64_t i) {
-      if (beyond == 0 || !maker.sometimes(10)) return static_cast<double>(entry(i));
-      return static_cast<double>(maker.sometimes() ? -1 : maker.sometimes() ? beyond : kMaxTokens);
+      return may_pad && maker.sometimes(10) ? -1.0 : static_cast<double>(entry(i));
     });
     maker.set(key, made);
   };
   const std::vector<std::int64_t> pages = shuffled(maker, batch * each);
   const bool dense = maker.sometimes();
-  make("page_table", dense ? Extents{batch, each} : Extents{batch * each}, batch * each,
+  make("page_table", dense ? Extents{batch, each} : Extents{batch * each}, true,
        [&](std::int64_t i) { return pages[i]; });
-  if (!dense) {
-    make("page_bounds", {batch + 1}, 0, [&](std::int64_t i) {
-      if (i == 0 && batch > 1 && maker.sometimes(4)) return std::int64_t{-1};
-      return i == batch && maker.sometimes() ? kMaxTokens : i * each;
-    });
-  }
+  if (!dense) make("page_bounds", {batch + 1}, false, [&](std::int64_t i) { return i * each; });
   if (!maker.sometimes()) {
-    make("sequence_ids", {batch, tokens}, batch,
+    make("sequence_ids", {batch, tokens}, true,
          [&](std::int64_t i) { return (i / tokens + i % tokens) % batch; });
   }
-  make("slots", {batch, tokens}, each * page_rows(maker.workload),
-       [&](std::int64_t i) { return i % tokens + 1; });
+  make("slots", {batch, tokens}, true, [&](std::int64_t i) { return i % tokens + 1; });
 }
 
 /// Every tensor but the first goes into a paged cache with a little room to spare.
@@ -127,8 +119,7 @@ void make_caches(Maker& maker, const std::vector<std::int64_t>& heads) {
                                       {workload.batch, workload.tokens});
   maker.set("slots", slots);
   Maker::fill(slots, [&](std::int64_t i) {
-    if (maker.sometimes(6)) return static_cast<double>(maker.sometimes() ? -1 : pages * page);
-    return static_cast<double>(rows[i]);
+    return maker.sometimes(6) ? -1.0 : static_cast<double>(rows[i]);
   });
 }
 
@@ -244,10 +235,12 @@ void make_operands(Maker& maker, Gradients& gradients) {
     maker.set("norm", extras.norms);
     maker.set("norm_kind", kNormKindNames[static_cast<int>(maker.operation.norm_kind)]);
     maker.set("norm_after", maker.operation.norm_after);
+    if (maker.sometimes() && std::ranges::any_of(extras.vectors[kernel::kWeight], &Tensor::given))
+      maker.set("norm_offset", 1.0);
+    if (maker.sometimes())
+      maker.set("norm_eps", maker.operation.norm_kind == NormKind::l2 ? 8.0 : 0.25);
   }
-  if (maker.sometimes()) maker.set("norm_offset", 1.0);
-  if (maker.sometimes())
-    maker.set("norm_eps", maker.operation.norm_kind == NormKind::l2 ? 8.0 : 0.25);
+  if (maker.operation.head_map != HeadMap::same) maker.set("out_heads", Plain::list_of(heads));
   if (maker.operation.slots) make_caches(maker, heads);
   if (maker.operation.finds_scales()) make_dynamic_scales(maker);
   if (maker.operation.write_back) choose_write_back(maker);

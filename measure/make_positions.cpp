@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/arithmetic.hpp"
 #include "measure/maker.hpp"
@@ -7,7 +8,7 @@
 namespace ropejit {
 namespace {
 
-/// Scrambled device offsets run from below zero to past this much room in the table.
+/// Scrambled device offsets need this much more room in the table.
 constexpr std::int64_t kOffsetRoom = 4;
 
 Tensor make_indices(Maker& maker, const Extents& shape,
@@ -18,10 +19,11 @@ Tensor make_indices(Maker& maker, const Extents& shape,
   return tensor;
 }
 
-Tensor maybe_offsets(Maker& maker, std::int64_t sequences) {
+/// A `least` of -1 makes a sequence's first token padding.
+Tensor maybe_offsets(Maker& maker, std::int64_t sequences, std::int64_t least = -1) {
   if (!maker.sometimes()) return {};
   return make_indices(maker, {maker.sometimes(3) ? 1 : sequences},
-                      [&](std::int64_t) { return maker.pick(3 * kOffsetRoom) - kOffsetRoom; });
+                      [&](std::int64_t) { return least + maker.pick(kOffsetRoom - least + 1); });
 }
 
 template <class Kind>
@@ -41,7 +43,7 @@ struct Sequence {
 Sequence make_shard(Maker& maker) {
   const Workload& workload = maker.workload;
   Sequence sequence;
-  maker.set("token_offset", workload.token_offset);
+  if (workload.token_offset != 0) maker.set("token_offset", workload.token_offset);
   if (workload.token_offset == 0 && workload.tokens % 2 == 0 && workload.first_stream == 0 &&
       maker.sometimes(3)) {
     sequence.ranks = 2 + maker.pick(2);
@@ -63,14 +65,15 @@ void make_packed(Maker& maker, const Sequence& sequence) {
   std::vector<std::int64_t> bounds(workload.sequences + 1);
   for (std::int64_t& bound : bounds) bound = maker.pick(length / unit + 1) * unit;
   std::sort(bounds.begin(), bounds.end());
-  if (!maker.sometimes(4)) bounds.front() = 0;
+  bounds.front() = 0;
   if (!maker.sometimes()) bounds.back() = length;
   maker.set("cu_seqlens", make_indices(maker, {workload.sequences + 1},
                                        [&](std::int64_t i) { return bounds[i]; }));
   set_offset<Packed>(maker, maybe_offsets(maker, workload.sequences));
 }
 
-std::int64_t make_grid(Maker& maker, std::int64_t length) {
+std::int64_t make_grid(Maker& maker, const Sequence& sequence) {
+  const std::int64_t length = sequence.length;
   const Workload& workload = maker.workload;
   const std::int64_t axes = maker.operation.axes;
   std::vector<std::int64_t> sizes = workload.grid;
@@ -81,9 +84,12 @@ std::int64_t make_grid(Maker& maker, std::int64_t length) {
     sizes[0] = length;
     for (std::int64_t a = 1; a < axes; ++a) sizes[0] = ceil_div(sizes[0], side);
   }
+  if (std::reduce(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies()) >
+      length - sequence.begin)
+    maker.set("token_offset", workload.token_offset);
   Plain::List origin{Plain(workload.offset)};
   for (std::int64_t a = 1; a < axes; ++a) origin.emplace_back(maker.sometimes() ? 2 : 0);
-  if (const Tensor start_frames = maybe_offsets(maker, workload.batch); start_frames.given()) {
+  if (const Tensor start_frames = maybe_offsets(maker, workload.batch, 0); start_frames.given()) {
     origin[0] = start_frames;
     maker.additions.emplace_back([offset = workload.offset](Call& call) {
       std::get<Grid>(call.positions).origin[0] = offset;
@@ -121,7 +127,7 @@ void make_ids(Maker& maker, const Sequence& sequence, std::int64_t rows) {
   } else {
     ids = make_indices(maker, shape, [&](std::int64_t) {
       if (unbounded && maker.sometimes()) return maker.pick(2 * kMaxTokens) - kMaxTokens;
-      return maker.sometimes(12) ? (maker.sometimes() ? -1 : rows + kOffsetRoom) : maker.pick(rows);
+      return maker.sometimes(12) ? -1 : maker.pick(rows);
     });
   }
   maker.set("positions", ids);
@@ -141,7 +147,7 @@ std::int64_t make_positions(Maker& maker) {
       make_packed(maker, sequence);
       break;
     case PositionKind::grid:
-      rows = make_grid(maker, rows);
+      rows = make_grid(maker, sequence);
       break;
     case PositionKind::ids:
       make_ids(maker, sequence, std::max({rows, workload.table_rows, std::int64_t{1}}));

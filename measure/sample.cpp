@@ -30,7 +30,9 @@ void describe_rotation(Maker& maker) {
   Plain::List widths;
   Plain::List offsets;
   for (std::size_t i = 0; i < maker.workload.heads.size(); ++i) {
-    widths.emplace_back(operation.tensors[i].channels.rotary_dim);
+    const int width = operation.tensors[i].channels.rotary_dim;
+    Plain& own = widths.emplace_back();
+    if (width != 0) own.value = std::int64_t{width};
     offsets.emplace_back(operation.tensors[i].channels.rotary_offset);
   }
   maker.set("rotary_dim", widths);

@@ -46,7 +46,7 @@ struct Workload {
   std::int64_t channel_stride = 1;
 
   /// Not 0: the seed of a test's irregular data. Partners get unrelated coefficients, options that
-  /// no kernel is compiled for take random values, and some indices miss the table.
+  /// no kernel is compiled for take random values, and some indices mark padding.
   std::uint32_t scramble = 0;
 
   double target = 0.0;  ///< The copy ratio to reach on an H100; 0 for none.

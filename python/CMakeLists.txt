@@ -26,8 +26,8 @@ if(SKBUILD_SABI_COMPONENT)
   set(abi STABLE_ABI)
 endif()
 nanobind_add_module(ropejit_python ${abi} NOMINSIZE NB_DOMAIN ropejit NB_SUPPRESS_WARNINGS
-  native/capsules.cpp native/doubts.cpp native/keywords.cpp native/models.cpp native/module.cpp
-  native/outputs.cpp native/pytorch.cpp)
+  native/capsules.cpp native/keywords.cpp native/models.cpp native/module.cpp native/outputs.cpp
+  native/pytorch.cpp)
 target_include_directories(ropejit_python SYSTEM PRIVATE ${ROPEJIT_DLPACK_INCLUDE})
 target_link_libraries(ropejit_python PRIVATE ropejit_request ropejit_runtime ropejit_models)
 set_target_properties(ropejit_python PROPERTIES

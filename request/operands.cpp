@@ -113,6 +113,10 @@ class OperandReader : OptionReader {
       refuse("fused takes one tensor with heads, and an output of the same shape");
     }
     const std::size_t dim = shape.size() == 3 || call_.layout == Layout::bhsd ? 1 : 2;
+    const std::int64_t all = shape[dim] * (shape.size() == 5 ? shape[dim + 1] : 1);
+    if (const Value asked = request_.of_tensor("out_heads", 0, 1);
+        asked != nullptr && request_.as_integer(asked, "out_heads") != all)
+      refuse("fused keeps the tensor's {} heads; leave out out_heads", all);
     const auto refuse_parts = [&] {
       refuse("fused is ({}), which does not add up to the {} heads of a tensor [{}]",
              fmt::join(parts, ", "), shape[dim], fmt::join(shape, ", "));
@@ -162,6 +166,8 @@ class OperandReader : OptionReader {
         operand.scale = request_.as_real(scale, "out_scale");
       }
     }
+    if (const Value heads = request_.has("fused") ? nullptr : value_of("out_heads"))
+      operand.out_heads = request_.as_integer(heads, "out_heads");
     if (const Value scales = value_of("dynamic_scale"); scales != nullptr)
       request_.read(scales, "dynamic_scale", operand.dynamic_scale);
     if (const Value back = value_of("write_back"); back != nullptr) {

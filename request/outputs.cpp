@@ -22,7 +22,9 @@ SmallList<Output, kMaxTensors> find_outputs(const Request& request, Request::Val
     output.heads = request.of_tensor("out_heads", index, count);
     any_new = true;
   }
-  for (const Key key : {Key("out_dtype"), Key("out_heads"), Key("out_layout")}) {
+  if (in_place && request.has("out_heads"))
+    refuse("inplace and out_heads exclude each other; give one of them");
+  for (const Key key : {Key("out_dtype"), Key("out_layout")}) {
     if (!any_new && request.has(key)) {
       refuse("{} describes new outputs, but with inplace or out there is none; leave it out",
              key.text());

@@ -43,6 +43,7 @@ class ArithmeticReader : OptionReader {
       coefficients.kind = Kind::complex;
     }
     coefficients.scale = request_.real("scale", 1.0);
+    if (request_.has("check_columns")) coefficients.check_columns = request_.flag("check_columns");
     call_.conjugate = request_.flag("conjugate");
     read_choice("rounding", kRoundingNames, call_.rounding);
   }
@@ -65,6 +66,7 @@ class ArithmeticReader : OptionReader {
       read_offset(request_.get("offset"), "offset", linear.offset, linear.offsets);
     }
     read_each("token_offset", call_.shard.token_offset, &Operand::token_offset);
+    call_.shard.partial = request_.has("token_offset");
     read_pair("context_parallel", call_.shard.context_size, call_.shard.context_rank);
     read_pair("token_range", call_.token_range.begin, call_.token_range.end);
   }
@@ -75,6 +77,7 @@ class ArithmeticReader : OptionReader {
     if (request_.flag("interleaved") && request_.has("pairing"))
       refuse("interleaved and pairing exclude each other; give one of them");
     read_choice("pairing", kPairingNames, call_.pairing);
+    refuse_empty_windows();
     read_each("rotary_dim", call_.rotary_dim, &Operand::rotary_dim);
     read_each("rotary_offset", call_.rotary_offset, &Operand::rotary_offset);
     if (request_.flag("round_robin")) call_.axis_order = AxisOrder::round_robin;
@@ -91,7 +94,8 @@ class ArithmeticReader : OptionReader {
   }
 
   void read_norm() {
-    for (const Key key : {Key("norm_weight"), Key("norm_bias"), Key("norm_kind")})
+    for (const Key key : {Key("norm_weight"), Key("norm_bias"), Key("norm_kind"), Key("norm_eps"),
+                          Key("norm_offset")})
       require(key, "norm");
     call_.norm.epsilon = request_.real("norm_eps", call_.norm.epsilon);
     call_.norm.weight_offset = request_.real("norm_offset", 0.0);
@@ -115,6 +119,19 @@ class ArithmeticReader : OptionReader {
   }
 
  private:
+  /// In a `Call`, 0 stands for the default.
+  void refuse_empty_windows() const {
+    const std::size_t count = request_.has("rotary_dim") ? call_.tensors.size() : 0;
+    for (std::size_t index = 0; index < count; ++index) {
+      const Value width = request_.of_tensor("rotary_dim", index, count);
+      if (width == nullptr || !call_.tensors[index].rotate) continue;
+      if (request_.as_integer(width, "rotary_dim") != 0) continue;
+      refuse(
+          "rotary_dim is 0, which may mean no channel or all; pass rotate=False for none, or None "
+          "for as many as the coefficients have");
+    }
+  }
+
   /// One integer for the call, or a list with one for each operand, where None counts as 0.
   void read_each(Key key, std::int64_t& shared, std::optional<std::int64_t> Operand::*own) {
     if (!request_.has(key)) return;
@@ -198,6 +215,7 @@ Call translate(const Request& request, Request::Value tensors, Request::Value ou
   reader.read_positions();
   reader.read_channels();
   reader.read_norm();
+  if (request.has("dependent_launch")) call.dependent_launch = request.flag("dependent_launch");
   return call;
 }
 

@@ -32,8 +32,8 @@ void for_each_buffer(Call& call, Gradients& gradients, const Visit& visit) {
     }
   }
 
-  constexpr std::size_t kOthers =
-      sizeof call.tensors + sizeof call.positions + sizeof call.split + sizeof call.scaling;
+  constexpr std::size_t kOthers = sizeof call.tensors + sizeof call.positions + sizeof call.split +
+                                  sizeof call.scaling + sizeof call.shard;
   static_assert((sizeof call - kOthers) / sizeof(Tensor) == 6);
   each(call.coefficients.first, call.coefficients.second, call.slots);
   each(call.pages.table, call.pages.bounds, call.pages.sequences);

@@ -21,7 +21,7 @@ Engine::Engine(Options options, std::string driver_library)
 void Engine::run(const Problem& problem, Stream stream) {
   if (!has_work(problem)) return;
   if (problem.device == kHost) {
-    if (options_.check) check_indices_on_host(problem);
+    check_values(problem, stream);
     if (!run_rows(problem)) run_on_host(problem);
     ++counters_.host_calls;
     return;
@@ -29,10 +29,26 @@ void Engine::run(const Problem& problem, Stream stream) {
   GpuSide& side = gpu_side();
   const Gpu& gpu = side.driver.gpu(problem.device);
   const CurrentGpu current(side.driver, gpu);
-  if (options_.check) check_indices_on_gpu(side.driver, problem, stream);
+  check_on_gpu(side, problem, stream);
   const Plan plan = make_plan(problem);
-  const Launcher launcher = side.tuner.launcher(problem, plan, gpu, stream);
+  Launcher launcher = side.tuner.launcher(problem, plan, gpu, stream);
+  launcher.dependent_launch &= problem.dependent_launch;
   counters_.launches += launcher.run(side.driver, gpu, problem, plan, stream);
+}
+
+void Engine::check_values(const Problem& problem, Stream stream) {
+  if (problem.device == kHost) {
+    check_columns_on_host(problem);
+    return check_indices_on_host(problem);
+  }
+  GpuSide& side = gpu_side();
+  const CurrentGpu current(side.driver, side.driver.gpu(problem.device));
+  check_on_gpu(side, problem, stream);
+}
+
+void Engine::check_on_gpu(GpuSide& side, const Problem& problem, Stream stream) const {
+  side.columns.on_gpu(side.driver, problem, stream);
+  if (options_.check) check_indices_on_gpu(side.driver, problem, stream);
 }
 
 Engine::GpuSide& Engine::gpu_side() {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "runtime/tune/tuner.hpp"
+#include "runtime/validate/column_check.hpp"
 
 namespace ropejit {
 
@@ -19,11 +20,15 @@ class Engine {
     Driver driver;
     Kernels kernels;
     Tuner tuner;
+    ColumnCheck columns;
   };
 
   explicit Engine(Options options, std::string driver_library = kDriverLibrary);
 
   void run(const Problem& problem, Stream stream);
+
+  /// What `run` refuses by the values of the table and the indices, where it reads them first.
+  void check_values(const Problem& problem, Stream stream);
 
   /// Opens the driver at the first call. Throws `Error` where there is none.
   GpuSide& gpu_side();
@@ -34,6 +39,9 @@ class Engine {
   [[nodiscard]] Statistics statistics() const;
 
  private:
+  /// The problem's GPU must be current.
+  void check_on_gpu(GpuSide& side, const Problem& problem, Stream stream) const;
+
   Options options_;
   std::string driver_library_;
   Counters counters_;

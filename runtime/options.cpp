@@ -54,7 +54,8 @@ Options Options::from_environment() {
           .tune = switch_variable("ROPE_JIT_TUNE", true),
           .check = switch_variable("ROPE_JIT_CHECK", false),
           .log = switch_variable("ROPE_JIT_LOG", false),
-          .dependent_launch = switch_variable("ROPE_JIT_PDL", true)};
+          .dependent_launch = switch_variable("ROPE_JIT_PDL", true),
+          .early_trigger = switch_variable("ROPE_JIT_EARLY_TRIGGER", false)};
 }
 
 }  // namespace ropejit

@@ -79,6 +79,7 @@ struct Table {
   std::int64_t batch = 1, rows = 0, heads = 1, pairs = 0;
   std::int64_t matrix_row_stride = 0, matrix_column_stride = 0;
   bool per_channel = false;
+  bool check_columns = false;  ///< Only its values can show whether `per_channel` is right.
   double scale = 1.0;
 };
 
@@ -110,7 +111,12 @@ struct Placement {
 struct PageTable {
   IndexView table, bounds, sequences;
   std::int64_t count = 0;  ///< Of sequences.
-  std::int64_t rows = 0;   ///< Of a page.
+};
+
+/// What slots are held to: the smallest of the caches.
+struct Cached {
+  std::int64_t pages = 0, page_rows = 0;
+  std::int64_t first_token = 0;  ///< The one among `Problem::tokens` that has the first slot.
 };
 
 struct Problem {
@@ -124,6 +130,10 @@ struct Problem {
   Placement placement;
   IndexView slots;
   PageTable pages;
+  Cached cached;
+  /// Some index may miss, and only a look at each token's can tell.
+  bool unseen_indices = false;
+  bool dependent_launch = true;
   DynamicScaling scaling;
   double epsilon = 0.0, weight_offset = 0.0;  ///< Of the norm.
   char* workspace = nullptr;

@@ -68,8 +68,15 @@ struct Section {
   u32 tokens_ahead, samples_ahead, length, wrap, end_sample;
 };
 
+// What the blocks that check the indices hold them to. Tokens count as `PositionParams` does.
+struct CheckParams {
+  u32 tokens, token_offset, first_slot, slots, cache_pages, page_rows;
+  i64 most_tokens;  // Of a grid, or of all packed sequences.
+};
+
 struct Params {
   u32 first_block[kTensorPlaces], first_sample;
+  u32 check_blocks, early_trigger;  // The last blocks only check. Both may be 0.
   float epsilon, weight_offset;
   TableParams table;
   PositionParams positions;
@@ -83,6 +90,7 @@ struct Params {
   float scale_floor;  // A dynamic scale is at least this, and rounded up to clear `spare_bits`.
   i64 scale_step[kTensorPlaces];    // Floats from one head's given scale to the next.
   ViewParams found[kTensorPlaces];  // Dynamic scales. Over a sequence, `members` heads share one.
+  CheckParams check;
 };
 
 struct WalkTensorParams {
@@ -99,6 +107,7 @@ struct WalkTensorParams {
 struct WalkParams {
   u32 first_summing_block[kTensorPlaces];
   u32 continues;  // `partials` already holds the totals of an earlier launch.
+  u32 early_trigger;
   WalkTensorParams tensors[kTensorPlaces];
 };
 

@@ -33,7 +33,8 @@ constexpr bool kTablePerChannel = false, kPartnersAdjacent = false;
 constexpr bool kGrouped = false, kIndexedRows = false, kRepeatHeads = false, kSumHeads = false;
 constexpr bool kPageTable = false, kOutputStages = false, kManyTensors = false;
 constexpr bool kTwoPasses = false, kWritesBack = false;
-constexpr bool kOneAxis = true;
+constexpr bool kOneAxis = true, kPacked = false, kGrid = false;
+constexpr bool kHasRows = true, kChecksIndices = true;
 constexpr int kAxes = 1, kTablePairs = 64;
 __device__ constexpr int split(int /*axis*/) { return kTablePairs; }
 __device__ constexpr int section_pairs(int /*axis*/) { return 0; }

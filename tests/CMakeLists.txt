@@ -23,8 +23,9 @@ add_subdirectory(fake_cuda)
 add_subdirectory(models)
 
 # Opens the fake and the real driver side by side, so it links neither.
-ropejit_test(kernels SHARDS 4 SOURCES kernels/combinations_test.cpp kernels/faults_test.cpp
-             LINKS ropejit_measure)
+ropejit_test(kernels SHARDS 4
+  SOURCES kernels/combinations_test.cpp kernels/faults_test.cpp kernels/misses_test.cpp
+  LINKS ropejit_measure)
 target_compile_definitions(kernels_test PRIVATE FAKE_CUDA_LIBRARY="$<TARGET_FILE:fake_cuda>")
 add_dependencies(kernels_test fake_cuda)
 
@@ -35,9 +36,9 @@ ropejit_test(generator SHARDS 2
 target_compile_definitions(generator_test PRIVATE FORMATS_DIR="${CMAKE_CURRENT_SOURCE_DIR}/formats")
 
 ropejit_test(runtime
-  SOURCES measure/experiment_test.cpp runtime/buffers_test.cpp runtime/docs_test.cpp
-          runtime/guest_test.cpp runtime/loading_test.cpp runtime/reference_test.cpp
-          runtime/tuner_test.cpp runtime/validation_test.cpp
+  SOURCES measure/experiment_test.cpp runtime/buffers_test.cpp runtime/columns_test.cpp
+          runtime/docs_test.cpp runtime/guest_test.cpp runtime/loading_test.cpp
+          runtime/reference_test.cpp runtime/tuner_test.cpp runtime/validation_test.cpp
   LINKS ropejit_measure fake_cuda)
 set(page ${PROJECT_SOURCE_DIR}/docs/cpp.md)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})

@@ -93,7 +93,8 @@ int run_demo(const Arguments& arguments) {
   const Options options{.cache_dir = scratch.path(),
                         .nvrtc = environment.nvrtc,
                         .log = environment.log,
-                        .dependent_launch = environment.dependent_launch};
+                        .dependent_launch = environment.dependent_launch,
+                        .early_trigger = environment.early_trigger};
   const Workload& workload = workload_named("wan-causal");
   tell("Workload", "{}: bf16 [{}, {}, {}, {}] on a {} grid from frame {}", workload.about,
        workload.batch, workload.tokens, workload.heads[0],

@@ -165,9 +165,10 @@ int run_doctor(const Arguments& arguments) {
   const bool settings_known = checkup.run("settings", [&] {
     options = Options::from_environment();
     const auto word = [](bool value) { return value ? "on" : "off"; };
-    return fmt::format("compile {}, tune {}, check {}, log {}, PDL {}", word(options.compile),
-                       word(options.tune), word(options.check), word(options.log),
-                       word(options.dependent_launch));
+    return fmt::format("compile {}, tune {}, check {}, log {}, PDL {}, early trigger {}",
+                       word(options.compile), word(options.tune), word(options.check),
+                       word(options.log), word(options.dependent_launch),
+                       word(options.early_trigger));
   });
   if (cache_dir) options.cache_dir = *cache_dir;
   if (settings_known) check_caches(checkup, options);

@@ -15,8 +15,8 @@ inline constexpr std::int64_t kMaxHeadDim = 1024;
 
 /// The order of batch, sequence (tokens), heads and head_dim in a shape. Strides are free.
 ///
-/// A tensor of three dimensions is [tokens, heads, head_dim] in any layout. One of five has two
-/// dimensions, [groups, heads per group], in the place of heads.
+/// A tensor of three dimensions is [tokens, heads, head_dim], and bhsd is refused where it could
+/// only be meant for such tensors. One of five has [groups, heads per group] in the place of heads.
 enum class Layout : std::uint8_t { bshd, bhsd, sbhd };
 
 enum class Pairing : std::uint8_t {
@@ -63,8 +63,7 @@ struct Norm {
 /// One tensor on its way through the kernel.
 ///
 /// `output` is the very view of `input` (in place), or shares no element with anything else in
-/// the call. With r times the input's heads, it gets each head r times in a row; with 1/r of
-/// them, the sum of each r in a row.
+/// the call.
 struct Operand {
   Tensor input{};   ///< fp16, bf16 or fp32.
   Tensor output{};  ///< fp16, bf16, fp32, fp8_e4m3, fp8_e5m2 or int8.
@@ -95,13 +94,17 @@ struct Operand {
   /// equal blocks of channels that have a scale each. Over whole sequences it is [batch, groups],
   /// for equal groups of neighbouring heads.
   Tensor dynamic_scale{};
+  /// The output's heads, where they are not the input's. With r times as many, it gets each head r
+  /// times in a row; with 1/r of them, the sum of each r in a row.
+  std::optional<std::int64_t> out_heads{};
 };
 
 /// The tokens that share a dynamic scale. A whole sequence takes a second pass over the input.
 enum class ScaleSpan : std::uint8_t { token, sequence };
 
-/// A dynamic scale is the largest finite magnitude among its values over the largest of the
-/// output's type, and at least `floor`. Infinities and NaN do not count, so it is always finite.
+/// A dynamic scale is the largest magnitude among its values over the largest of the output's type,
+/// and at least `floor`. An infinity makes it NaN, and so does a NaN that an int8 output would
+/// hide.
 struct DynamicScaling {
   ScaleSpan span = ScaleSpan::token;
   double floor = 0x1p-126;
@@ -111,8 +114,8 @@ struct DynamicScaling {
 };
 
 /// The pages of each sequence. With them a slot counts through its token's sequence: in pages of P
-/// rows, slot s is row s % P of the sequence's page s / P. A token writes nothing if its sequence,
-/// that entry of the table or the page does not exist.
+/// rows, slot s is row s % P of the sequence's page s / P. A token writes nothing if its sequence
+/// or its page is negative. A sequence, an entry of the table or a page past the last is an error.
 struct Pages {
   /// [sequences, pages of each], or with `bounds` all sequences' pages in one dimension.
   Tensor table{};
@@ -141,14 +144,16 @@ struct Call {
   TokenRange token_range{};
   Norm norm{};
   /// [tokens] or [batch, tokens]: the row that each token takes in every output marked
-  /// `to_slots`. Rows count through a cache's batch (pages) and tokens (rows of a page). A slot
-  /// that is negative or past the cache writes nothing; slots that write must differ.
+  /// `to_slots`. Rows count through a cache's batch (pages) and tokens (rows of a page). A
+  /// negative slot marks padding, and one past the cache is an error. Slots that write must differ.
   Tensor slots{};
   Rounding rounding = Rounding::once;
   /// That of the caches, where it is not `layout`: bshd has a page's tokens first, bhsd its heads.
   std::optional<Layout> cache_layout{};
   Pages pages{};
   DynamicScaling scaling{};
+  /// False does for this call what it does in `Options` for all.
+  bool dependent_launch = true;
 };
 
 /// The gradients of one `Operand`.

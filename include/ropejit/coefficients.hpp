@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "ropejit/tensor.hpp"
 
@@ -16,7 +17,8 @@ namespace ropejit {
 /// where batch and heads may be 1.
 ///
 /// `cos_sin` and `angle_table` take one column per pair or one per rotated channel. With
-/// `Call::rotary_dim` left at 0, columns count as pairs whenever that many pairs fit in the head.
+/// `Call::rotary_dim` left at 0, columns count as pairs whenever that many pairs fit in the head,
+/// and a table that holds each value twice is then refused.
 struct Coefficients {
   enum class Kind : std::uint8_t { cos_sin, complex, packed, angles, matrices, frequencies };
 
@@ -24,6 +26,10 @@ struct Coefficients {
   Tensor first{};
   Tensor second{};
   double scale = 1.0;
+  /// Where shapes allow both readings of the columns, whether to refuse values that belie the one
+  /// taken. By default that is done without a `rotary_dim`. On a GPU the first calls of a kind
+  /// wait for the stream to look, unless it is capturing.
+  std::optional<bool> check_columns{};
 };
 
 /// y0 = x0 cos0 - x1 sin0 and y1 = x1 cos1 + x0 sin1. The two tables share shape and dtype.

@@ -11,9 +11,9 @@
 // `TokenRange` decides whether it rotates and counts from the range's start, and `Positions` maps
 // that count to coordinates.
 //
-// Index tensors are int32 or int64 and lie on the tensors' device. A coordinate that follows from
-// numbers in the call is checked against the table before the launch. One that follows from an
-// index tensor and misses the table leaves its token unrotated (see `Options::check`).
+// Index tensors are int32 or int64 and lie on the tensors' device. An index that misses is an
+// `Error` where the host can see it, and else a device-side assertion (see `Options::check`). Under
+// a table, an id or a tensor of offsets that puts a token at -1 marks it as padding.
 
 namespace ropejit {
 
@@ -29,7 +29,7 @@ struct Linear {
 
 /// Sequences laid end to end in a batch of one; each counts from its own start.
 struct Packed {
-  /// [sequences + 1], ascending. Tokens outside every sequence pass through.
+  /// [sequences + 1], ascending from 0. Tokens after the last sequence pass through.
   Tensor cu_seqlens{};
   std::int64_t offset = 0;
   /// Optional: [sequences], or one element for all.
@@ -69,6 +69,9 @@ struct Shard {
   /// context_rank and chunk 2 * context_size - 1 - context_rank. `cu_seqlens` stays global.
   std::int64_t context_size = 1;
   std::int64_t context_rank = 0;
+  /// The sequence may go on after the call's tokens, so a grid or `cu_seqlens` may have more. A
+  /// `token_offset` other than 0 implies it, and so does any of an `Operand`.
+  bool partial = false;
 };
 
 /// Only tokens in [begin, end) of each sequence rotate, and token `begin` is the first position.

@@ -27,14 +27,17 @@ struct ROPEJIT_API Options {
   bool compile = true;
   /// False uses stored tuning records and defaults, and times nothing.
   bool tune = true;
-  /// True waits for the stream before each call outside a capture, and refuses index tensors that
-  /// point outside the table.
+  /// True waits for the stream before each call outside a capture, and throws `Error` for an index
+  /// that would end the job with a device-side assertion.
   bool check = false;
   /// True prints a line to stderr for each compile, cache hit, tuning and narrow access path.
   bool log = false;
-  /// False keeps each kernel from overlapping with the one before it and the one after it, at the
-  /// cost of one more, empty launch. It matters from sm_90 on.
+  /// From sm_90 on, lets a kernel start while the one before it drains. It reads nothing until
+  /// then.
   bool dependent_launch = true;
+  /// With that, true also lets the next kernel start before ours has stored its results. One that
+  /// has the attribute of dependent launch and does not wait then reads stale values.
+  bool early_trigger = false;
 
   /// Reads the ROPE_JIT_* variables. Throws `Error` for a value that it does not know.
   static Options from_environment();
@@ -80,10 +83,6 @@ class ROPEJIT_API Runtime {
 /// The fp32 elements of scratch memory that `Runtime::backward` needs for weight gradients. It
 /// follows from the shapes of the inputs and the norm alone.
 [[nodiscard]] ROPEJIT_API std::size_t workspace_size(const Call& forward);
-
-/// Throws what `Runtime::apply` would for wrong shapes, dtypes and options, with no look at any
-/// pointer or stride. For tensors that have no memory yet.
-ROPEJIT_API void validate_shapes(const Call& call);
 
 /// This library's version, as "major.minor.patch".
 [[nodiscard]] ROPEJIT_API const char* version();

@@ -27,7 +27,7 @@ std::size_t index_of_keyword(nb::handle name) {
     const char* const keyword = kWords[index].keyword;
     if (keyword == nullptr) continue;
     if (keyword == text) return index;
-    if (*keyword != '_') options.emplace_back(keyword);
+    options.emplace_back(keyword);
   }
   fail(ErrorCode::invalid_type, "apply() has no option '{}'; it has {}", text,
        fmt::join(options, ", "));

@@ -5,11 +5,11 @@
 #include <exception>
 
 #include "python/native/capsules.hpp"
-#include "python/native/doubts.hpp"
 #include "python/native/models.hpp"
 #include "python/native/outputs.hpp"
 #include "request/translate.hpp"
 #include "ropejit/ropejit.hpp"
+#include "runtime/engine.hpp"
 #include "runtime/validate/resolve.hpp"
 
 namespace ropejit::python {
@@ -18,8 +18,7 @@ namespace {
 // Both are made under the GIL and never destroyed, since exit handlers and daemon threads may still
 // call. No static initialiser guards them: Python code runs meanwhile and can hand over the GIL.
 const PyTorch* the_pytorch = nullptr;
-Runtime* the_runtime = nullptr;
-bool the_runtime_checks = false;
+Engine* the_engine = nullptr;
 
 const PyTorch& pytorch() {
   if (the_pytorch == nullptr) the_pytorch = new PyTorch(nb::module_::import_("rope_jit._hooks"));
@@ -27,8 +26,8 @@ const PyTorch& pytorch() {
 }
 
 /// Made at the first call, so that a program can set ROPE_JIT_* after its imports.
-Runtime& runtime() {
-  if (the_runtime != nullptr) return *the_runtime;
+Engine& shared_engine() {
+  if (the_engine != nullptr) return *the_engine;
   Options options = Options::from_environment();
   if (options.nvrtc.empty()) {
     const nb::object directories = pytorch().hook("nvrtc_directories")();
@@ -36,9 +35,8 @@ Runtime& runtime() {
       options.nvrtc.emplace_back(nb::cast<nb::bytes>(directory).c_str());
     }
   }
-  the_runtime_checks = options.check;
-  if (the_runtime == nullptr) the_runtime = new Runtime(options);
-  return *the_runtime;
+  if (the_engine == nullptr) the_engine = new Engine(options);
+  return *the_engine;
 }
 
 /// What a call writes besides its outputs.
@@ -56,12 +54,11 @@ nb::tuple run(const nb::tuple& tensors, const Keywords& keywords) {
   const PyTorch& torch = pytorch();
   nb::tuple outputs = choose_outputs(torch, tensors, keywords);
   const Call call = translate(keywords, tensors.ptr(), outputs.ptr());
-  Runtime& engine = runtime();
-  warn_of_doubts(torch, call, keywords, the_runtime_checks);
-  Stream stream = torch.current_stream(call.tensors[0].input.device);
+  Engine& engine = shared_engine();
+  Stream stream = torch.prepare_work(call.tensors[0].input.device);
   {
     const nb::gil_scoped_release release;
-    engine.apply(call, stream);
+    engine.run(resolve(call), stream);
   }
   if (outputs.is(tensors) || keywords.has("out")) torch.mark_written(outputs);
   if (keywords.has("write_back") || keywords.has("dynamic_scale"))
@@ -108,10 +105,10 @@ void run_backward(const nb::tuple& tensors, const nb::dict& options, const nb::t
     scratch = torch.hook("new_workspace")(item_of(tensors, 0), workspace_size(forward));
     torch.read(scratch, "workspace", Access{}, workspace);
   }
-  Runtime& engine = runtime();
-  Stream stream = torch.current_stream(forward.tensors[0].input.device);
+  Engine& engine = shared_engine();
+  Stream stream = torch.prepare_work(forward.tensors[0].input.device);
   const nb::gil_scoped_release release;
-  engine.backward(forward, gradients, workspace, stream);
+  engine.run(resolve_backward(forward, gradients, workspace), stream);
 }
 
 void validate(const nb::tuple& tensors, const nb::tuple& outputs, const nb::dict& options,
@@ -120,8 +117,17 @@ void validate(const nb::tuple& tensors, const nb::tuple& outputs, const nb::dict
       translate(Keywords(pytorch(), options, {describe}), tensors.ptr(), outputs.ptr()));
 }
 
+void check_values(const nb::tuple& tensors, const nb::tuple& outputs, const nb::dict& options) {
+  const Keywords keywords(pytorch(), options);
+  const Problem problem = resolve(translate(keywords, tensors.ptr(), outputs.ptr()));
+  Engine& engine = shared_engine();
+  Stream stream = pytorch().prepare_work(problem.device);
+  const nb::gil_scoped_release release;
+  engine.check_values(problem, stream);
+}
+
 nb::tuple read_statistics() {
-  const Statistics counts = the_runtime != nullptr ? the_runtime->statistics() : Statistics{};
+  const Statistics counts = the_engine != nullptr ? the_engine->statistics() : Statistics{};
   return nb::make_tuple(counts.launches, counts.host_calls, counts.compiles, counts.cache_hits,
                         counts.tunings);
 }
@@ -174,6 +180,7 @@ void bind_engine(nb::module_& module) {
     return choose_outputs(pytorch(), tensors, Keywords(pytorch(), options));
   });
   module.def("validate", validate);
+  module.def("check_values", check_values);
   module.def("inspect_capsule", inspect_capsule);
   module.def("words", list_words);
   module.def("statistics", read_statistics);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <utility>
 
 namespace ropejit::python {
 namespace {
@@ -203,8 +204,13 @@ void PyTorch::read_described(nb::handle value, std::string_view name, Access acc
   }
 }
 
-Stream PyTorch::current_stream(int device) const {
-  if (device == kHost) return nullptr;
+Stream PyTorch::prepare_work(int device) const {
+  if (device == kHost) {
+    // OpenMP keeps the count for each thread, and PyTorch sets it when that first asks for it.
+    thread_local bool asked = false;
+    if (!std::exchange(asked, true)) hook("get_num_threads")();
+    return nullptr;
+  }
   void* stream = nullptr;
   if (exchange_ == nullptr) {
     stream = PyLong_AsVoidPtr(hook("current_stream")(device).ptr());

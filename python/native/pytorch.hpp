@@ -40,7 +40,8 @@ class PyTorch {
   /// Fills the default-constructed `tensor`. One of no dimensions gets the shape [1].
   void read(nb::handle value, std::string_view name, Access access, Tensor& tensor) const;
 
-  [[nodiscard]] Stream current_stream(int device) const;
+  /// Returns a GPU's current stream. For the host, gives this thread PyTorch's count of threads.
+  [[nodiscard]] Stream prepare_work(int device) const;
 
   /// `dtype` may be null.
   [[nodiscard]] nb::object empty_like(nb::handle tensor, nb::handle dtype) const;

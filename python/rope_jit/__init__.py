@@ -8,14 +8,12 @@ from rope_jit._apply import apply
 from rope_jit._patch import Patch, patch
 from rope_jit._rope import Rope
 from rope_jit._statistics import Statistics, statistics
-from rope_jit._warnings import RopeWarning
 
 __version__: str = _native.version
 
 __all__ = [
     "Patch",
     "Rope",
-    "RopeWarning",
     "Statistics",
     "__version__",
     "apply",

@@ -1,4 +1,4 @@
-"""`apply`, the one function through which every call reaches the engine."""
+"""`apply`, and the choice of the way by which a call reaches the engine."""
 
 from typing import overload
 
@@ -40,6 +40,8 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
         angles: Radians, shaped like `cos`.
         matrices: [..., R/2, 2, 2], applied to each pair.
         frequencies, scale: No table, but [R/2] radians per position and a factor for cos and sin.
+        check_columns: Whether to look at a table that may have either C, and refuse values that
+            belie the reading. By default that is done without `rotary_dim`.
         conjugate: Apply the transpose, which undoes a rotation but applies `scale` once more.
         rounding: "once" (default), or "stepwise" for the very bits of PyTorch's plain formula.
 
@@ -48,12 +50,12 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
         pairing: In its place: "half", "interleaved", "half_by_axis" for halves of each section of
             `split`, or "interleaved_to_half" and "half_to_interleaved", which move channels.
         rotary_dim*, rotary_offset*: R channels from that offset on rotate, and the rest are copied.
-            By default R follows from the coefficients.
+            By default R follows from the coefficients; 0 is refused.
         split: Pairs, or channels, for each of up to four axes. A grid of three has Wan's.
         round_robin: Deal the pairs to the axes in turn, as Qwen3-VL does.
 
     Tensors:
-        layout: "bshd" (default), "bhsd", "sbhd" or "thd". Three dimensions are always [T, H, D];
+        layout: "bshd" (default), "bhsd", "sbhd" or "thd". Three dimensions are [T, H, D], and
             five have [groups, heads per group] in the place of H.
         head_dim: Tensors and outputs end in one dimension of H * head_dim.
         fused: The heads of each part of one tensor, such as (32, 8, 8) for q, k and v. `rotate`,
@@ -64,8 +66,9 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
 
     Positions, by default 0 to S - 1:
         offset: Added to them: an int, or a tensor [B] (with `cu_seqlens`, one per sequence).
-        cu_seqlens: [sequences + 1] bounds of packed sequences.
-        positions: Ids [S] or [B, S]; with `split`, [axes, S] or [axes, B, S].
+        cu_seqlens: [sequences + 1] bounds of packed sequences, ascending from 0.
+        positions: Ids [S] or [B, S]; with `split`, [axes, S] or [axes, B, S]. Under a table, -1
+            marks padding.
         grid, origin: The sizes of a grid that the tokens fill, last axis fastest, as ints or as a
             tensor [B, axes] that may be on the CPU; and its first coordinates. `origin[0]` may be
             a tensor [B].
@@ -84,8 +87,8 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
     Outputs, by default new and like the inputs:
         inplace: Overwrite the tensors.
         out: A tensor for each; None for a new one; or the input itself.
-        out_dtype*, out_heads*, out_layout: For new outputs: their dtype; a multiple of H to repeat
-            heads or a divisor to sum them; and their order in memory.
+        out_dtype*, out_layout: For new outputs: their dtype, and their order in memory.
+        out_heads*: A multiple of H to repeat heads, or a divisor to sum them; for `out` too.
         out_scale*: An FP8 or int8 output holds result / out_scale: a float, or fp32 [1] or [H].
         dynamic_scale*: In its place, an fp32 tensor to fill with scales that fit the values. It is
             shaped like the output, but ends in the number of blocks of channels, usually 1.
@@ -93,20 +96,21 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
         scale_floor, scale_pow2: The least dynamic scale; and whether to round up to a power of two.
         write_back*: The input gets the result too, in its own dtype and unscaled.
         slots, to_slots*: The row [S] or [B, S] that each token takes in a cache given in `out`, and
-            which outputs are such caches (by default all).
+            which outputs are such caches (by default all). A negative slot marks padding.
         cache_layout: "bshd" for pages with tokens first, "bhsd" for heads first; else `layout`.
         page_table, page_bounds: Each sequence's pages, [sequences, N], or [N] with the bounds
             [sequences + 1] of each in it. A slot then counts through its token's sequence.
         sequence_ids: Each token's sequence in `page_table`, shaped like `slots`; else its sample.
 
+    The launch:
+        dependent_launch: False keeps the kernel from starting while the one before it drains.
+
     Returns:
         The output, or for several tensors a tuple of them.
 
     Raises:
-        ValueError, TypeError: For wrong input, before anything is written.
-
-    Warns:
-        RopeWarning: Once for each line, where shapes have a second reading or an option no use.
+        ValueError, TypeError: For wrong input, before anything is written. On a GPU, an index
+            tensor that misses the table or the cache ends the job with a device-side assertion.
     """
     outputs = dispatch(tensors, options)
     return outputs[0] if len(outputs) == 1 else outputs

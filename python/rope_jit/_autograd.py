@@ -111,6 +111,10 @@ def _by_formula(tensors: Tensors, options: AnyOptions) -> Tensors:
         raise ValueError("write_back has no gradient, and cannot be under torch.func")
     if any(out.dtype in SCALED_TYPES for out in outputs):
         raise ValueError("an int8 or FP8 output has no gradient, and cannot be under torch.func")
+    with torch.no_grad():
+        real = options.get("streams") is None and not tensors[0].is_meta
+        if real and _native.is_plain(tensors, options):
+            _native.check_values(tensors, outputs, options)
     given = destinations(tensors, options)
     if any(out is not None for out in given):
         if torch.is_grad_enabled():

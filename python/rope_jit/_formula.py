@@ -79,7 +79,8 @@ def _rotations(values: list[Tensor], options: AnyOptions) -> list["_Rotation | N
     apart = any(isinstance(options.get(name), (tuple, list)) for name in names)
     found: list[_Rotation | None] = [None] * count
     for index in chosen:
-        own = {**options, **table, "rotary_offset": offsets[index], "token_offset": starts[index]}
+        start = None if options.get("token_offset") is None else starts[index]
+        own = {**options, **table, "rotary_offset": offsets[index], "token_offset": start}
         shared = None if apart else found[chosen[0]]
         found[index] = shared or _Rotation(own, values[index], widths[index] // 2 or None)
     return found
@@ -222,9 +223,17 @@ class _Rotation:
         ):
             return table[:, places.bounds[0][0] : places.bounds[0][1] + 1]
         index = self._coordinates(table.shape[3]).long()
-        covered = ((index >= 0) & (index < rows)).all(-1)
-        self.rotates = covered if places.rotates is None else covered & places.rotates
-        return table.take_along_dim(index.clamp(0, rows - 1)[:, :, None, :, None], 1)
+        needed = index != -1
+        if self.options.get("grid") is not None:  # It has no position that marks padding.
+            needed = torch.ones_like(needed)
+        if places.rotates is not None:
+            needed = needed & places.rotates[..., None]
+        self.rotates = needed.all(-1)
+        # `gather` stops at a row that is not there, and a compiler checks that where it loads.
+        index = torch.where(needed, torch.where(index < 0, rows, index), 0)[:, :, None, :, None]
+        batch = table.shape[0] if index.shape[0] == 1 else index.shape[0]
+        table = table.expand(batch, *table.shape[1:])
+        return table.gather(1, index.expand(batch, index.shape[1], *table.shape[2:]))
 
 
 def _signs(device: torch.device) -> Tensor:

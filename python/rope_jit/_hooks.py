@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import _rope_jit_command
-from rope_jit import _internals, _warnings
+from rope_jit import _internals
 from rope_jit._options import AnyOptions
 
 # Address, dtype, shape, strides, and the index of the GPU or -1.
@@ -17,7 +17,7 @@ Description = tuple[int, str, Sequence[int], Sequence[int], int]
 INTERCEPTORS = _internals.INTERCEPTORS
 DUAL_LEVEL = _internals.DUAL_LEVEL
 increment_version = _internals.increment_version
-warn = _warnings.warn
+get_num_threads = torch.get_num_threads
 
 
 def exchange_api() -> object:
@@ -70,20 +70,6 @@ def _address(storages: dict[int, object], tensor: Tensor) -> int:
     # Above all real memory, and further apart than the engine lets a tensor reach.
     start = (1 + list(storages).index(id(storage))) << 57
     return start + int(_internals.example(tensor.storage_offset())) * tensor.element_size()
-
-
-def columns_repeat(first: Tensor, second: Tensor) -> bool:
-    """Tell whether both tables hold each value twice, as those with a value per channel do."""
-    half, odd = divmod(first.shape[-1], 2)
-    if odd or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return False
-    tables = first.detach(), second.detach()
-    # At position 0 all columns are the same, which says nothing.
-    if all(torch.equal(t, t[..., :1].expand_as(t)) for t in tables):
-        return False
-    return all(torch.equal(t[..., :half], t[..., half:]) for t in tables) or all(
-        torch.equal(t[..., ::2], t[..., 1::2]) for t in tables
-    )
 
 
 def current_stream(device: int) -> int:

@@ -35,6 +35,9 @@ def validate(
 ) -> None:
     """Raise what `run` would for wrong shapes, dtypes, options and overlaps, and read no memory."""
 
+def check_values(tensors: _Tensors, outputs: _Tensors, options: _Options, /) -> None:
+    """Raise what `run` would for the values of the table and the indices, and write nothing."""
+
 def inspect_capsule(capsule: object, /) -> tuple[list[int], bool]:
     """Return the strides of the array in a DLPack capsule, and whether it is read-only."""
 

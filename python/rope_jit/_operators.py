@@ -15,7 +15,6 @@ from torch import Tensor
 from rope_jit import _hooks, _native, _streams
 from rope_jit._internals import example
 from rope_jit._options import (
-    NEW_OUTPUT,
     AnyOptions,
     OptionalTensors,
     Tensors,
@@ -29,7 +28,7 @@ from rope_jit._options import (
     without,
     written_back,
 )
-from rope_jit._schema import SCHEMA, decode, encode
+from rope_jit._schema import SCHEMA, decode, encode, is_first_version
 
 LIBRARY = torch.library.Library("rope_jit", "DEF")
 
@@ -45,6 +44,10 @@ Runner = Callable[[Tensors, AnyOptions], Tensors]
 def call_operator(tensors: Tensors, options: AnyOptions) -> Tensors:
     """Do what `apply` does, through PyTorch's dispatcher. Dynamo traces this."""
     given = destinations(tensors, options)
+    has_columns = options.get("cos") is not None or options.get("angles") is not None
+    if has_columns and torch.compiler.is_compiling():
+        flag(options.get("check_columns"), "check_columns")
+        options = {**options, "check_columns": False}  # A graph must not wait for the GPU.
     others = options.get("dynamic_scale") is not None or options.get("write_back") is not None
     if all(out is None for out in given) and not others:
         operator = _overload(torch.ops.rope_jit.apply, tensors, options)
@@ -58,7 +61,7 @@ def call_operator(tensors: Tensors, options: AnyOptions) -> Tensors:
         _require_caches(options, len(tensors))
     outputs = _complete_outputs(tensors, given, options)
     if any(out is None for out in given):
-        options = without(options, *NEW_OUTPUT)
+        options = without(options, "out_dtype", "out_layout")
     if torch.compiler.is_compiling():
         options = _without_complex(options)
     # Passing a tensor as both input and output would make the compiler copy it.
@@ -119,10 +122,11 @@ def _without_complex(options: AnyOptions) -> AnyOptions:
     given = options.get("rotary_dim")
     many = isinstance(given, (tuple, list)) and all(given) and max(given) == width
     whole = isinstance(given, (int, torch.SymInt, Integral))
-    if given is not None and not (whole and (given == width or given == 0)) and not many:
+    if given is not None and not (whole and given == width) and not many:
         return options
     parts = torch.view_as_real(table.resolve_conj())
     real = {"cos": parts[..., 0], "sin": parts[..., 1], "rotary_dim": given if many else width}
+    real["check_columns"] = False
     return {**without(options, "table"), **real}
 
 
@@ -183,6 +187,9 @@ def decode_into(
         options["dynamic_scale"] = [
             next(others) if own else None for own in options["dynamic_scale"]
         ]
+    if is_first_version(encoded[-1]) and "slots" not in options:
+        # The outputs alone then asked for other heads.
+        options["out_heads"] = [_hooks.count_heads(out, options) for out in outputs]
     return tuple(tensors), options
 
 

@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     matrices: Tensor | None
     frequencies: Tensor | None
     scale: float | None
+    check_columns: bool | None
     conjugate: bool | None
     rounding: Literal["once", "stepwise"] | None
 
@@ -76,23 +77,10 @@ class Options(TypedDict, total=False):
     page_table: Tensor | None
     page_bounds: Tensor | None
     sequence_ids: Tensor | None
+    dependent_launch: bool | None
 
 
-class HintedOptions(Options, total=False):
-    """With what `Rope` and the drop-ins know about a call. A hint can only cause a warning.
-
-    The extension tests them when the call runs, so they cost a compiler no guard.
-    """
-
-    _other_layout: str | None
-    """The table usually has a row per token, and this is the cure for swapped heads and tokens."""
-    _shared_ladder: bool | None
-    """The frequencies are one ladder, and so serve text without axes too."""
-    _trained_grid: tuple[int, int] | None
-    """The only height and width at which the model's positions are whole numbers."""
-
-
-NAMES = frozenset(HintedOptions.__annotations__)
+NAMES = frozenset(Options.__annotations__)
 _MAY_HOLD_TENSORS = frozenset(
     name for name, kind in Options.__annotations__.items() if "Tensor" in str(kind)
 )

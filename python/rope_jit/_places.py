@@ -1,5 +1,6 @@
 """Each token's coordinates in PyTorch's operations, as runtime/host/locate.cpp finds them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,32 @@ def has_axes(options: AnyOptions) -> bool:
     return len(options.get("split") or ()) > 1 or options["positions"].dim() == 3
 
 
+def _require(condition: Tensor, message: str) -> None:
+    """Stop unless it holds everywhere: on a GPU with no wait, and for all samples of a `vmap`."""
+    if not torch.compiler.is_dynamo_compiling() and hasattr(torch.func, "debug_unwrap"):
+        condition = torch.func.debug_unwrap(condition)
+    torch._assert_async(condition.all(), message)
+
+
+def _check_bounds(bounds: Tensor, most: Any, ranks: int) -> None:
+    valid = (bounds[0] == 0) & (bounds[1:] >= bounds[:-1]).all()
+    if most is not None:
+        valid = valid & (bounds[-1] <= most)
+    if ranks != 1:
+        valid = valid & (bounds % (2 * ranks) == 0).all()
+    _require(valid, "cu_seqlens must ascend from 0 to at most the tokens, in whole chunks")
+
+
+def _check_grid(grid: Any, most: Any) -> None:
+    cure = "a shard needs its token_offset, even if that is 0"
+    if isinstance(grid, Tensor):
+        valid = (grid >= 0).all(-1)
+        valid = valid if most is None else valid & (grid.double().prod(-1) <= most)
+        _require(valid, f"grid has a negative size, or more cells than there are tokens; {cure}")
+    elif min(grid) < 0 or (most is not None and math.prod(grid) > most):
+        raise ValueError(f"grid is {list(grid)}, which does not fit the tokens; {cure}")
+
+
 def locate(options: AnyOptions, tokens: int, device: torch.device) -> Places:
     """Return the places of a sample's tokens."""
     size, rank = _pair(options, "context_parallel", 1, 0)
@@ -37,8 +64,10 @@ def locate(options: AnyOptions, tokens: int, device: torch.device) -> Places:
     first = _number(options.get("token_offset"))
     index, length = torch.arange(first, first + tokens, device=device)[None], tokens
     last, conditions, sequence = first + tokens - 1, [], None
+    most = tokens * size if options.get("token_offset") is None else None
     if (bounds := options.get("cu_seqlens")) is not None:
-        starts = bounds.long().clamp(min=0) // size
+        _check_bounds(bounds, most, size)
+        starts = bounds.long() // size
         after = (index[..., None] >= starts).sum(-1)
         conditions.append((after > 0) & (after < len(starts)))
         sequence = (after - 1).clamp(0, max(len(starts) - 2, 0))
@@ -58,8 +87,9 @@ def locate(options: AnyOptions, tokens: int, device: torch.device) -> Places:
     if (ids := options.get("positions")) is not None:
         ids = ids if has_axes(options) else ids[None]
         chosen = count[0].clamp(0, ids.shape[-1] - 1)
-        coordinates, spans = [each[..., chosen].reshape(-1, tokens) for each in ids.unbind()], []
+        coordinates, spans = [torch.atleast_2d(each[..., chosen]) for each in ids.unbind()], []
     elif grid is not None:
+        _check_grid(grid, None if most is None else max(most - begin, 0))
         coordinates, inside, spans = _on_grid(grid, count, span[1])
         conditions.append(inside)
     origin += [0] * (len(coordinates) - len(origin))

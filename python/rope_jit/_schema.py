@@ -3,7 +3,8 @@
 A schema knows no unions, and each argument that it lists costs time on every call. So an operator
 takes the options' tensors, ints and floats as three lists, and a constant string that says where
 each belongs: `cos=c, offset=n, layout="sbhd"` has the form
-"(('cos', 'Tensor'), ('offset', 'int'), ('layout', '=sbhd'))".
+"2:(('cos', 'Tensor'), ('offset', 'int'), ('layout', '=sbhd'))". Exported graphs hold these forms,
+so those of version 1, which has no number, keep their meaning.
 """
 
 import ast
@@ -15,11 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rope_jit._options import DESTINATION, NAMES, AnyOptions, map_values, without
+from rope_jit._options import DESTINATION, NAMES, AnyOptions, map_values, named_tensors, without
 
 SCHEMA = "Tensor[] operands, SymInt[] ints, float[] floats, str form"
 
 Encoded = tuple[list[Tensor], list[int], list[float], str]
+_VERSION = "2:"
 _LISTS = ("Tensor", "int", "float")
 _NUMBERS = (int, float, torch.SymBool, torch.SymInt, torch.SymFloat, numbers.Real)
 
@@ -43,7 +45,7 @@ def encode(options: AnyOptions) -> Encoded:
             form.append((name, tuple([_encode_value(name, item, lists) for item in value])))
         else:
             form.append((name, _encode_value(name, value, lists)))
-    return lists["Tensor"], lists["int"], lists["float"], str(tuple(form))
+    return lists["Tensor"], lists["int"], lists["float"], _VERSION + str(tuple(form))
 
 
 def _encode_value(name: str, value: Any, lists: dict[str, list[Any]]) -> Any:
@@ -80,7 +82,24 @@ def decode(
     options = {name: values[index] for name, index in singles}
     for name, indices in sequences:
         options[name] = [values[index] for index in indices]
-    return options
+    return _upgrade(options) if is_first_version(form) else options
+
+
+def is_first_version(form: str) -> bool:
+    """Tell whether a form has no number."""
+    return form[0] == "("
+
+
+def _upgrade(options: dict[str, Any]) -> dict[str, Any]:
+    """Say in today's options what those of version 1 meant."""
+    unused = [name for name in options if name.startswith("_")]
+    if "norm" not in options:
+        unused.append("norm_eps")
+    if not named_tensors({"norm_weight": options.get("norm_weight")}):
+        unused.append("norm_offset")
+    # A width of 0 stood for the default.
+    widths = map_values({"rotary_dim": options.get("rotary_dim")}, lambda width: width or None)
+    return without({**options, **widths, "check_columns": False}, *unused)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,7 +120,7 @@ def _parse(
         return -len(constants)
 
     singles, sequences = [], []
-    for name, code in ast.literal_eval(form):
+    for name, code in ast.literal_eval(form.removeprefix(_VERSION)):
         if isinstance(code, tuple):
             sequences.append((name, [place(item) for item in code]))
         else:

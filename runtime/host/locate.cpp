@@ -88,8 +88,7 @@ std::optional<Coordinates> locate(const Problem& problem, std::int64_t sample, s
 }
 
 bool table_covers(const Problem& problem, const Coordinates& coordinates) {
-  const TableKind kind = problem.table.kind;
-  if (kind == TableKind::frequencies || kind == TableKind::none) return true;
+  if (!has_rows(problem.table.kind)) return true;
   const Operation& operation = problem.operation;
   for (int a = 0; a < operation.axes; ++a) {
     if (operation.axes > 1 && operation.split[a] == 0) continue;
@@ -105,23 +104,31 @@ std::int64_t sequence_of(const PageTable& pages, std::int64_t sample, std::int64
   return given.data == nullptr ? sample : load_integer(given.at(0, sample, token), given.dtype);
 }
 
+std::int64_t slot_of(const Problem& problem, std::int64_t sample, std::int64_t token) {
+  return load_integer(problem.slots.at(0, sample, token), problem.slots.dtype);
+}
+
+PageList pages_of(const PageTable& pages, std::int64_t sequence) {
+  const IndexView& bounds = pages.bounds;
+  if (bounds.data == nullptr) return {0, pages.table.items};
+  return {load_integer(bounds.at(0, 0, sequence), bounds.dtype),
+          load_integer(bounds.at(0, 0, sequence + 1), bounds.dtype)};
+}
+
+std::int64_t page_of(const Problem& problem, std::int64_t sequence, std::int64_t slot) {
+  const IndexView& table = problem.pages.table;
+  const std::int64_t entry =
+      pages_of(problem.pages, sequence).first + slot / problem.cached.page_rows;
+  return load_integer(table.at(0, sequence, entry), table.dtype);
+}
+
 std::int64_t cache_row(const Problem& problem, std::int64_t sample, std::int64_t token) {
-  const auto entry = [](const IndexView& view, std::int64_t row, std::int64_t item) {
-    return load_integer(view.at(0, row, item), view.dtype);
-  };
-  const std::int64_t slot = entry(problem.slots, sample, token);
-  if (!problem.operation.page_table) return slot;
-  const PageTable& pages = problem.pages;
-  const std::int64_t sequence = sequence_of(pages, sample, token);
-  if (sequence < 0 || sequence >= pages.count || slot < 0 || slot > kMaxTokens || pages.rows == 0)
-    return -1;
-  const bool bounded = pages.bounds.data != nullptr;
-  const std::int64_t first = bounded ? entry(pages.bounds, 0, sequence) : 0;
-  const std::int64_t end =
-      std::min(bounded ? entry(pages.bounds, 0, sequence + 1) : kMaxTokens, pages.table.items);
-  if (first < 0 || first >= end || first + slot / pages.rows >= end) return -1;
-  const std::int64_t page = entry(pages.table, sequence, first + slot / pages.rows);
-  return page < 0 || page > kMaxTokens ? -1 : page * pages.rows + slot % pages.rows;
+  const std::int64_t slot = slot_of(problem, sample, token);
+  if (!problem.operation.page_table || slot < 0) return slot;
+  const std::int64_t sequence = sequence_of(problem.pages, sample, token);
+  const std::int64_t page = sequence < 0 ? -1 : page_of(problem, sequence, slot);
+  const std::int64_t rows = problem.cached.page_rows;
+  return page < 0 ? -1 : page * rows + slot % rows;
 }
 
 TokenRange rotated_span(const Problem& problem) {

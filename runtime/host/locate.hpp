@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 #include "runtime/problem.hpp"
@@ -26,8 +28,26 @@ TokenRange rotated_span(const Problem& problem);
 /// The sequence whose pages take a token.
 std::int64_t sequence_of(const PageTable& pages, std::int64_t sample, std::int64_t token);
 
-/// The row that a token takes in the caches, which may lie past their end. Negative for none.
+std::int64_t slot_of(const Problem& problem, std::int64_t sample, std::int64_t token);
+
+/// A sequence's entries of the page table.
+struct PageList {
+  std::int64_t first, end;
+};
+
+PageList pages_of(const PageTable& pages, std::int64_t sequence);
+
+/// These two need indices that have been checked. Both are negative for padding.
+std::int64_t page_of(const Problem& problem, std::int64_t sequence, std::int64_t slot);
 std::int64_t cache_row(const Problem& problem, std::int64_t sample, std::int64_t token);
+
+/// The most tokens that a grid, or all packed sequences, may have.
+inline std::int64_t most_tokens(const Problem& problem) {
+  const Placement& placement = problem.placement;
+  if (placement.shard.partial) return std::numeric_limits<std::int64_t>::max();
+  const std::int64_t skipped = placement.kind == PositionKind::grid ? placement.range.begin : 0;
+  return std::max<std::int64_t>(problem.tokens * placement.shard.context_size - skipped, 0);
+}
 
 inline bool grid_is_visible(const Placement& placement) {
   return placement.indices.data == nullptr || placement.indices_on_host;

@@ -129,7 +129,7 @@ char* Reference::destination(std::int64_t head) const { return row_in(task_.outp
 
 char* Reference::row_in(const View& view, std::int64_t head) const {
   if (!task_.to_slots) return view.head(sample_, token_, head);
-  if (slot_ < 0 || slot_ >= view.batch * view.tokens) return nullptr;
+  if (slot_ < 0) return nullptr;
   return view.head(slot_ / view.tokens, slot_ % view.tokens, head);
 }
 
@@ -322,6 +322,8 @@ void write_back(const Reference& reference, const Task& task, std::int64_t row) 
 
 void run_on_host(const Problem& problem) {
   for (const Task& task : problem.tasks) {
+    if (task.input.tokens == 0 && problem.scaling.span == ScaleSpan::sequence)
+      store_least_scales(problem, task);
     Reference reference(problem, task);
     for (std::int64_t row = 0; row < task.rows() && task.input.heads > 0; ++row) {
       reference.compute(row / task.input.tokens, row % task.input.tokens);

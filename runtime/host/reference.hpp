@@ -100,4 +100,7 @@ class Reference {
 /// Computes a problem whose memory is all on the host.
 void run_on_host(const Problem& problem);
 
+/// The dynamic scales of sequences that have no tokens.
+void store_least_scales(const Problem& problem, const Task& task);
+
 }  // namespace ropejit

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <span>
 
 #include "base/dtype.hpp"
@@ -11,22 +12,37 @@
 namespace ropejit {
 namespace {
 
-void raise_to(Exact& largest, const Exact& x) {
-  if (!std::isfinite(static_cast<float>(x.value))) return;
+/// What an output of `dtype` cannot show counts as infinite.
+void raise_to(Exact& largest, const Exact& x, DType dtype) {
+  if (!std::isfinite(static_cast<float>(x.value))) {
+    if (!std::isnan(x.value) || dtype == DType::int8)
+      largest.value = std::numeric_limits<double>::infinity();
+    return;
+  }
   largest.value = std::max(largest.value, std::abs(x.value));
   if (std::isfinite(x.slack)) largest.slack = std::max(largest.slack, x.slack);
 }
 
 double dynamic_scale(double largest, DType dtype, const DynamicScaling& scaling) {
+  if (std::isinf(largest)) return std::numeric_limits<double>::quiet_NaN();
   const double scale = static_cast<float>(std::max(largest / largest_of(dtype), scaling.floor));
   return scaling.power_of_two ? std::exp2(std::ceil(std::log2(scale))) : scale;
 }
 
 }  // namespace
 
+void store_least_scales(const Problem& problem, const Task& task) {
+  const View& found = task.found;
+  for (std::int64_t i = 0; i < found.batch * found.heads; ++i) {
+    store_real(found.head(i / found.heads, 0, i % found.heads), DType::fp32,
+               dynamic_scale(0.0, task.output.dtype, problem.scaling));
+  }
+}
+
 void Reference::measure(std::vector<Exact>& largest) const {
   const std::size_t block = head_dim_ / task_.spec.scale_blocks;
-  for (std::size_t i = 0; i < row_.size(); ++i) raise_to(largest[i / block], row_[i]);
+  for (std::size_t i = 0; i < row_.size(); ++i)
+    raise_to(largest[i / block], row_[i], task_.output.dtype);
 }
 
 void Reference::measure_sequence(std::int64_t sample) {
@@ -39,7 +55,7 @@ void Reference::measure_sequence(std::int64_t sample) {
   for (std::int64_t first = 0; first < heads_; first += members) {
     const std::span<Exact> group = std::span(largest).subspan(first, members);
     Exact shared;
-    for (const Exact& own : group) raise_to(shared, own);
+    for (const Exact& own : group) raise_to(shared, own, task_.output.dtype);
     std::ranges::fill(group, shared);
   }
   set_scales(largest);

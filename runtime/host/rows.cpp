@@ -8,9 +8,9 @@
 
 #include "base/dtype.hpp"
 #include "runtime/host/lanes.hpp"
+#include "runtime/host/locate.hpp"
 #include "runtime/host/row_norm.hpp"
 #include "runtime/host/row_turn.hpp"
-#include "runtime/host/scalar.hpp"
 #include "runtime/host/team.hpp"
 
 namespace ropejit {
@@ -55,8 +55,8 @@ class Rows {
     const View& output = task_.output;
     std::array<std::int64_t, 2> place{sample, token};
     if (task_.to_slots) {
-      const auto slot = load_integer(problem_.slots.at(0, sample, token), problem_.slots.dtype);
-      if (slot < 0 || slot >= output.batch * output.tokens) return;
+      const auto slot = slot_of(problem_, sample, token);
+      if (slot < 0) return;
       place = {slot / output.tokens, slot % output.tokens};
     }
     if (turn_ != nullptr) turn_->find(sample, token);

@@ -28,24 +28,17 @@ std::int64_t resident_blocks(const Driver& driver, const Gpu& gpu, CUkernel kern
   return std::int64_t{per_multiprocessor} * gpu.multiprocessors;
 }
 
-CUlaunchConfig launch_config(unsigned blocks, unsigned block_size, unsigned shared_bytes,
-                             CUstream stream) {
-  return {.gridDimX = blocks,
+CUlaunchConfig launch_config(const Launch& launch, CUstream stream) {
+  return {.gridDimX = launch.blocks + launch.params.check_blocks,
           .gridDimY = 1,
           .gridDimZ = 1,
-          .blockDimX = block_size,
+          .blockDimX = launch.block_size,
           .blockDimY = 1,
           .blockDimZ = 1,
-          .sharedMemBytes = shared_bytes,
+          .sharedMemBytes = launch.shared_bytes,
           .hStream = stream,
           .attrs = nullptr,
           .numAttrs = 0};
-}
-
-void launch_kernel(const Driver& driver, CUkernel kernel, const CUlaunchConfig& config,
-                   void** arguments) {
-  driver.check(driver.launch(&config, reinterpret_cast<CUfunction>(kernel), arguments, nullptr),
-               "launch the kernel");
 }
 
 /// Calls `take(function, launch, arguments)` for each launch of the problem, and counts them.
@@ -57,12 +50,18 @@ int for_each_launch(const Launcher& launcher, const Driver& driver, const Gpu& g
   Launches launches(problem, plan, kernel.spec.knobs,
                     {launcher.block_size, launcher.lookahead, gpu.multiprocessors, max_threads});
   Launch& launch = launches.current();
+  const bool last_triggers = kernel.early_trigger && launcher.dependent_launch;
+  launch.walk.early_trigger = last_triggers ? 1 : 0;
   if (schedule_of(plan.operation).walks)
     launches.share_out(resident_blocks(driver, gpu, kernel.main, launch));
   // The driver takes as many of these as the kernel has parameters.
   std::array<void*, 2> arguments{&launch.params, &launch.walk};
   int count = 0;
-  for (; launches.next(); ++count) take(kernel.main, launch, arguments.data());
+  for (; launches.next(); ++count) {
+    // A launch of our own is sure to wait, and lets nothing in before it has.
+    launch.params.early_trigger = last_triggers || launches.is_followed() ? 1 : 0;
+    take(kernel.main, launch, arguments.data());
+  }
   if (!launches.next_totals()) return count;
   take(kernel.totals, launch, &arguments[1]);
   return count + 1;
@@ -72,21 +71,17 @@ int for_each_launch(const Launcher& launcher, const Driver& driver, const Gpu& g
 
 int Launcher::run(const Driver& driver, const Gpu& gpu, const Problem& problem, const Plan& plan,
                   CUstream stream, std::int64_t max_threads) const {
-  const int count = for_each_launch(*this, driver, gpu, problem, plan, max_threads,
-                                    [&](CUkernel function, const Launch& launch, void** arguments) {
-                                      submit(driver, function, launch, arguments, stream);
-                                    });
-  if (kernel->fence != nullptr)
-    launch_kernel(driver, kernel->fence, launch_config(1, 1, 0, stream), nullptr);
-  return count;
+  return for_each_launch(*this, driver, gpu, problem, plan, max_threads,
+                         [&](CUkernel function, const Launch& launch, void** arguments) {
+                           submit(driver, function, launch, arguments, stream);
+                         });
 }
 
 void Launcher::add_to(KernelChain& chain, const Driver& driver, const Gpu& gpu,
                       const Problem& problem, const Plan& plan) const {
   const auto add = [&](CUkernel function, const Launch& launch, void** arguments) {
-    chain.add(function,
-              launch_config(launch.blocks, launch.block_size, launch.shared_bytes, nullptr),
-              arguments, dependent_launch && kernel->overlap == Overlap::anywhere);
+    chain.add(function, launch_config(launch, nullptr), arguments,
+              dependent_launch && kernel->overlap == Overlap::anywhere);
   };
   for_each_launch(*this, driver, gpu, problem, plan, Launches::kMaxThreads, add);
 }
@@ -99,11 +94,11 @@ void Launcher::submit(const Driver& driver, CUkernel function, const Launch& lau
   const bool allowed =
       kernel->overlap == Overlap::anywhere ||
       (kernel->overlap == Overlap::outside_graphs && !driver.may_be_capturing(stream));
-  CUlaunchConfig config =
-      launch_config(launch.blocks, launch.block_size, launch.shared_bytes, stream);
+  CUlaunchConfig config = launch_config(launch, stream);
   config.attrs = &attribute;
   config.numAttrs = dependent_launch && allowed ? 1 : 0;
-  launch_kernel(driver, function, config, arguments);
+  driver.check(driver.launch(&config, reinterpret_cast<CUfunction>(function), arguments, nullptr),
+               "launch the kernel");
 }
 
 }  // namespace ropejit

@@ -23,7 +23,7 @@ struct Launcher {
   int run(const Driver& driver, const Gpu& gpu, const Problem& problem, const Plan& plan,
           CUstream stream, std::int64_t max_threads = Launches::kMaxThreads) const;
 
-  /// Adds the same launches to a graph, without the fence.
+  /// Adds the same launches to a graph.
   void add_to(KernelChain& chain, const Driver& driver, const Gpu& gpu, const Problem& problem,
               const Plan& plan) const;
 

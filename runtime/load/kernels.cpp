@@ -11,11 +11,6 @@ namespace {
 
 constexpr int kFirstOverlappingArch = 90;
 
-// PTX, which the driver compiles itself, so that a shipped cache serves with either setting.
-constexpr const char* kFenceName = "rope_fence";
-constexpr const char* kFenceCode =
-    ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry rope_fence() { ret; }\n";
-
 }  // namespace
 
 const Kernel& Kernels::get(const Spec& spec, const Gpu& gpu) {
@@ -30,13 +25,10 @@ const Kernel& Kernels::get(const Spec& spec, const Gpu& gpu) {
 Kernel Kernels::obtain(const Spec& spec, const Gpu& gpu) {
   const RelaxedCapture relaxed(driver_);
   Kernel kernel{spec};
-  if (gpu.arch >= kFirstOverlappingArch) {
-    if (options_.dependent_launch) {
-      // A graph holds such a launch as edge data, which came with CUDA 12.3.
-      kernel.overlap = driver_.add_edges != nullptr ? Overlap::anywhere : Overlap::outside_graphs;
-    } else {
-      kernel.fence = fence();
-    }
+  if (gpu.arch >= kFirstOverlappingArch && options_.dependent_launch) {
+    // A graph holds such a launch as edge data, which came with CUDA 12.3.
+    kernel.overlap = driver_.add_edges != nullptr ? Overlap::anywhere : Overlap::outside_graphs;
+    kernel.early_trigger = options_.early_trigger;
   }
   std::string refusal;
   // Code for an earlier minor version runs too: sm_80 on sm_86.
@@ -67,20 +59,6 @@ Kernel Kernels::obtain(const Spec& spec, const Gpu& gpu) {
   }
   cache_.store_or_warn(entry);
   return kernel;
-}
-
-CUkernel Kernels::fence() {
-  const std::lock_guard lock(fence_mutex_);
-  if (fence_ != nullptr) return fence_;
-  const char* const action = "load the empty kernel that ROPE_JIT_PDL=off needs";
-  CUlibrary library = nullptr;
-  CUkernel kernel = nullptr;
-  CUfunction function = nullptr;
-  driver_.check(
-      driver_.load_library(&library, kFenceCode, nullptr, nullptr, 0, nullptr, nullptr, 0), action);
-  driver_.check(driver_.library_kernel(&kernel, library, kFenceName), action);
-  driver_.check(driver_.kernel_function(&function, kernel), action);
-  return fence_ = kernel;
 }
 
 CUresult Kernels::load(const cache::KernelEntry& entry, Kernel& kernel) const {

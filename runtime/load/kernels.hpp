@@ -20,10 +20,7 @@ struct Kernel {
   CUkernel main = nullptr;
   CUkernel totals = nullptr;  ///< Only where the schedule walks.
   Overlap overlap = Overlap::nowhere;
-  /// An empty kernel to launch after this one, where dependent launch is switched off. This one
-  /// lets its successor in early however it was launched, and even its end would not make its
-  /// stores visible to a successor that does not wait. The fence starts only once they are.
-  CUkernel fence = nullptr;
+  bool early_trigger = false;  ///< It lets the next kernel start before its own stores.
 };
 
 /// The kernels that are loaded into the driver. Each serves all GPUs of one architecture.
@@ -44,7 +41,6 @@ class Kernels {
 
   Kernel obtain(const Spec& spec, const Gpu& gpu);
   CUresult load(const cache::KernelEntry& entry, Kernel& kernel) const;
-  CUkernel fence();
 
   const Options& options_;
   const Driver& driver_;
@@ -52,8 +48,6 @@ class Kernels {
   Builder& builder_;
   std::mutex mutex_;
   std::map<std::pair<std::string, int>, Slot> slots_;
-  std::mutex fence_mutex_;
-  CUkernel fence_ = nullptr;
 };
 
 }  // namespace ropejit

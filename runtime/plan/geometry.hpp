@@ -11,7 +11,8 @@ namespace ropejit {
 struct Launch {
   kernel::Params params;
   kernel::WalkParams walk;  ///< Set only where the schedule walks.
-  std::uint32_t blocks, block_size, shared_bytes;
+  std::uint32_t blocks;     ///< Without `Params::check_blocks`.
+  std::uint32_t block_size, shared_bytes;
   /// By section: the tokens of a sample, or 0 where it has nothing to do.
   SmallList<std::int64_t, kMaxTensors> lengths;
 };

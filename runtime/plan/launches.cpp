@@ -15,6 +15,7 @@ Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, const 
       lookahead_(dealing.lookahead),
       samples_per_launch_(problem.batch) {
   fill_params(problem, launch_.params);
+  launch_.params.early_trigger = launch_.walk.early_trigger = 0;
   if (launch_.params.positions.grid_per_sample != 0) samples_per_launch_ = kernel::kInlineSamples;
   tokens_per_launch_ = deal_threads(problem, plan, knobs, dealing, launch_);
   if (schedule_.walks) prepare_walk(problem, {plan.operation, knobs}, launch_);
@@ -30,7 +31,7 @@ void Launches::share_out(std::int64_t resident_blocks) {
 }
 
 std::int64_t Launches::visited(std::int64_t tokens) const {
-  return launch_.params.pass == kernel::kClear ? std::min<std::int64_t>(tokens, 1) : tokens;
+  return launch_.params.pass == kernel::kClear ? 1 : tokens;
 }
 
 void Launches::deal_tokens(std::int64_t samples, std::int64_t first) {
@@ -57,6 +58,17 @@ void Launches::start_samples() {
   next_token_ = 0;
 }
 
+void Launches::deal_checks() {
+  kernel::Params& params = launch_.params;
+  params.check_blocks = 0;
+  if (!problem_.unseen_indices || next_token_ != 0 || params.pass != kernel::kWrite) return;
+  params.check.tokens = to_u32(samples_ * problem_.tokens);
+  const Placement& placement = problem_.placement;
+  const std::int64_t bounds = placement.kind == PositionKind::packed ? placement.indices.items : 0;
+  const kernel::u32 threads = std::max(params.check.tokens, to_u32(bounds));
+  params.check_blocks = (threads + launch_.block_size - 1) / launch_.block_size;
+}
+
 bool Launches::next() {
   while (!next_in_pass()) {
     if (launch_.params.pass == kernel::kWrite) return false;
@@ -72,6 +84,7 @@ bool Launches::next_in_pass() {
     if (next_sample_ == problem_.batch || longest == 0) return false;
     start_samples();
   }
+  deal_checks();
   deal_tokens(samples_, next_token_);
   next_token_ += tokens_per_launch_;
   if (schedule_.walks) {
@@ -88,9 +101,17 @@ bool Launches::next_in_pass() {
   return true;
 }
 
+bool Launches::is_followed() const {
+  if (launch_.params.pass != kernel::kWrite) return std::ranges::max(launch_.lengths) != 0;
+  return schedule_.walks && std::ranges::any_of(problem_.tasks, [](const Task& task) {
+           return task.totals.length != 0;
+         });
+}
+
 bool Launches::next_totals() {
   if (!schedule_.walks) return false;
   deal_totals(launch_);
+  launch_.params.check_blocks = 0;
   return launch_.blocks != 0;
 }
 

@@ -28,13 +28,19 @@ class Launches {
   /// only parameter is `Launch::walk`. False where none is wanted.
   bool next_totals();
 
+  /// Whether another pass, or the totals, are sure to come after the current launch.
+  [[nodiscard]] bool is_followed() const;
+
   [[nodiscard]] Launch& current() { return launch_; }
 
  private:
-  /// Of a sample's tokens, those that this pass visits. To clear its scales, one is enough.
+  /// Of a sample's tokens, those that this pass visits. To clear its scales it visits one, even
+  /// of none.
   [[nodiscard]] std::int64_t visited(std::int64_t tokens) const;
   bool next_in_pass();
   void start_samples();
+  /// The first launch that writes some samples also checks the indices of all their tokens.
+  void deal_checks();
   /// Gives each section its tokens of `samples` samples, from `first` on.
   void deal_tokens(std::int64_t samples, std::int64_t first);
 

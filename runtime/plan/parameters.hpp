@@ -109,6 +109,15 @@ inline void fill_pages(const PageTable& pages, kernel::Params& params) {
   params.page_entries = to_u32(pages.table.items);
 }
 
+inline void fill_check(const Problem& problem, kernel::CheckParams& check) {
+  check.token_offset = to_u32(problem.placement.shard.token_offset);
+  check.first_slot = to_u32(problem.cached.first_token);
+  check.slots = to_u32(problem.slots.items);
+  check.cache_pages = to_u32(problem.cached.pages);
+  check.page_rows = to_u32(problem.cached.page_rows);
+  check.most_tokens = most_tokens(problem);
+}
+
 inline void fill_output(const Task& task, std::size_t place, kernel::Params& params) {
   params.scale_step[place] = task.scale_stride / size_of(DType::fp32);
   params.writes_back[place] = task.write_back ? 1 : 0;
@@ -122,6 +131,7 @@ inline void fill_params(const Problem& problem, kernel::Params& params) {
   params.rows = index_params(problem.slots);
   if (problem.operation.page_table) fill_pages(problem.pages, params);
   fill_positions(problem, params.positions);
+  if (problem.unseen_indices) fill_check(problem, params.check);
   for (std::size_t i = 0; i < problem.tasks.size(); ++i) {
     const Task& task = problem.tasks[i];
     fill_tensor(problem, task, params.tensors[i]);

@@ -154,9 +154,11 @@ std::int64_t moved_bytes(const Problem& problem) {
 }
 
 bool has_work(const Problem& problem) {
-  return std::any_of(problem.tasks.begin(), problem.tasks.end(), [](const Task& task) {
-    // Totals are written even where they sum over nothing.
-    return (task.rows() != 0 && working_heads(task) != 0) || task.totals.length != 0;
+  return std::any_of(problem.tasks.begin(), problem.tasks.end(), [&](const Task& task) {
+    // Totals, and scales over sequences, are written even where there is no token.
+    return (task.rows() != 0 && working_heads(task) != 0) || task.totals.length != 0 ||
+           (problem.scaling.span == ScaleSpan::sequence &&
+            task.found.batch * task.found.heads != 0);
   });
 }
 

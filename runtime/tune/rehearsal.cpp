@@ -57,6 +57,7 @@ void point_at_constants(Problem& problem, const char* zeros) {
     placement.indices.item_stride = kZeroBytes;
   }
   problem.pages = {};
+  problem.unseen_indices = false;
   for (Task& task : problem.tasks) {
     task.vectors = {};
     task.totals = {};

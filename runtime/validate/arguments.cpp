@@ -131,7 +131,9 @@ const Array& Arguments::write(const Tensor& tensor, Name name, DTypeSet allowed)
 
 const Array& Arguments::write_or_reuse(const Tensor& tensor, Name name, DTypeSet allowed,
                                        const Array& input) {
-  if (tensor.device != device_ || !is_view_of(tensor, input)) return write(tensor, name, allowed);
+  // Empty tensors all have the same null pointer, which does not make them one.
+  if (input.elements == 0 || tensor.device != device_ || !is_view_of(tensor, input))
+    return write(tensor, name, allowed);
   arrays_[count_ - 1].written = true;
   return input;
 }

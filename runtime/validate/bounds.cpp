@@ -8,7 +8,7 @@ namespace {
 /// Refuses `count` coordinates from `start` on unless the table has a row for each.
 void check_rows(const Table& table, const char* start_name, std::int64_t start, std::int64_t count,
                 const char* unit) {
-  if (table.kind == TableKind::frequencies || table.kind == TableKind::none || count == 0) return;
+  if (!has_rows(table.kind) || count == 0) return;
   if (start < 0) {
     refuse("{} is {}, but {} has no negative rows; pass frequencies", start_name, start,
            table.name);
@@ -24,14 +24,19 @@ void check_grid(const Problem& problem, std::int64_t sample) {
   const Placement& placement = problem.placement;
   const Operation& operation = problem.operation;
   const auto sizes = grid_sizes(problem, sample);
-  bool empty = false;
+  std::int64_t cells = 1;
   for (int a = 0; a < operation.axes; ++a) {
-    if (sizes[a] < 0 || sizes[a] > kMaxTokens) {
-      refuse("grid has the size {} on axis {}, but sizes are 0 to {}", sizes[a], a, kMaxTokens);
-    }
-    empty = empty || sizes[a] == 0;
+    if (sizes[a] < 0 || sizes[a] > kMaxTokens)
+      refuse("grid: axis {} has the size {}, but sizes are 0 to {}", a, sizes[a], kMaxTokens);
+    cells = std::min(cells, kMaxTokens + 1) * sizes[a];
   }
-  for (int a = 0; a < operation.axes && !empty; ++a) {
+  if (cells > most_tokens(problem)) {
+    refuse(
+        "grid: sample {} has {} cells, but the tensors have {} tokens for them; a shard needs its "
+        "token_offset, even if that is 0 (in C++ Shard::partial, and for Wan's drop-ins sp_rank)",
+        sample, cells, most_tokens(problem));
+  }
+  for (int a = 0; a < operation.axes && cells != 0; ++a) {
     const bool unused = operation.axes > 1 && operation.split[a] == 0;
     if (unused || (a == 0 && placement.offsets.data != nullptr)) continue;
     const bool video = a == 0 && operation.axes == 3;
@@ -41,6 +46,14 @@ void check_grid(const Problem& problem, std::int64_t sample) {
 }
 
 }  // namespace
+
+bool has_unseen_indices(const Problem& problem) {
+  const Placement& placement = problem.placement;
+  const bool picks_rows = placement.kind == PositionKind::ids || placement.offsets.data != nullptr;
+  return (picks_rows && has_rows(problem.table.kind)) || problem.operation.slots ||
+         placement.kind == PositionKind::packed ||
+         (placement.kind == PositionKind::grid && !grid_is_visible(placement));
+}
 
 void check_visible_positions(const Problem& problem) {
   const Placement& placement = problem.placement;

@@ -112,9 +112,13 @@ std::int64_t offset_of(const Call& call, std::size_t index) {
   return call.tensors[index].rotary_offset.value_or(call.rotary_offset);
 }
 
-/// The channels that the table is for: the widest window that is given, or else by its columns.
-std::int64_t table_width(const Call& call, std::int64_t columns, const Problem& problem,
-                         bool may_be_per_channel) {
+/// What the windows say of the table.
+struct Room {
+  std::int64_t given;     ///< The widest rotary_dim, or 0.
+  std::int64_t channels;  ///< The most that every tensor could rotate.
+};
+
+Room find_room(const Call& call, const Problem& problem) {
   std::int64_t given = call.rotary_dim;
   std::int64_t room = kMaxHeadDim;
   const bool any_rotates = std::ranges::any_of(problem.tasks, &Task::rotate);
@@ -128,9 +132,7 @@ std::int64_t table_width(const Call& call, std::int64_t columns, const Problem& 
     if (own != 0) given = given == 0 ? own : std::max(given, own);
     room = std::min(room, head_dim - offset);
   }
-  if (given != 0) return given;
-  const std::int64_t width = std::min(columns, kMaxTokens);
-  return !may_be_per_channel || 2 * width <= room ? 2 * width : width;
+  return {given, room};
 }
 
 void check_window(std::int64_t width, const char* source, std::int64_t head_dim,
@@ -147,7 +149,10 @@ void check_window(std::int64_t width, const char* source, std::int64_t head_dim,
 void resolve_windows(const Call& call, std::int64_t columns, Problem& problem) {
   const Kind kind = call.coefficients.kind;
   const bool may_be_per_channel = kind == Kind::cos_sin || kind == Kind::angles;
-  const std::int64_t width = table_width(call, columns, problem, may_be_per_channel);
+  const Room room = find_room(call, problem);
+  const std::int64_t as_pairs = 2 * std::min(columns, kMaxTokens);
+  const bool pairs_fit = !may_be_per_channel || as_pairs <= room.channels;
+  const std::int64_t width = room.given != 0 ? room.given : pairs_fit ? as_pairs : as_pairs / 2;
   const bool any_rotates = std::ranges::any_of(problem.tasks, &Task::rotate);
   std::int64_t widest = 0;
   for (std::size_t i = 0; i < problem.tasks.size(); ++i) {
@@ -168,6 +173,10 @@ void resolve_windows(const Call& call, std::int64_t columns, Problem& problem) {
   Table& table = problem.table;
   table.pairs = widest / 2;
   table.per_channel = may_be_per_channel && columns == widest;
+  // A split tells the pairs too. Two columns that repeat look like position 0.
+  table.check_columns = may_be_per_channel && pairs_fit && columns % 2 == 0 && columns > 2 &&
+                        call.split.empty() &&
+                        call.coefficients.check_columns.value_or(room.given == 0);
   if (!table.per_channel && columns != table.pairs) {
     refuse("{} has {} columns, but rotary_dim {} makes {} pairs", table.name, columns, widest,
            table.pairs);

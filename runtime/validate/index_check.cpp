@@ -1,86 +1,130 @@
 #include "runtime/validate/index_check.hpp"
 
-#include <fmt/format.h>
-
-#include <vector>
-
 #include "base/dtype.hpp"
 #include "base/fail.hpp"
-#include "runtime/cuda/resources.hpp"
+#include "generator/words.hpp"
 #include "runtime/host/locate.hpp"
 #include "runtime/host/scalar.hpp"
+#include "runtime/validate/host_copies.hpp"
+#include "runtime/validate/steps.hpp"
 
 namespace ropejit {
 namespace {
 
-void check_slot(const Problem& problem, std::int64_t sample, std::int64_t token) {
-  const std::int64_t slot = load_integer(problem.slots.at(0, sample, token), problem.slots.dtype);
-  const std::int64_t sequence = sequence_of(problem.pages, sample, token);
-  if (slot < 0 || sequence < 0) return;
-  const std::int64_t row = cache_row(problem, sample, token);
-  for (const Task& task : problem.tasks) {
-    const std::int64_t rows = task.output.batch * task.output.tokens;
-    if (task.to_slots && (row < 0 || row >= rows)) {
-      if (problem.operation.page_table) {
-        refuse(
-            "token {} of sample {} has slot {} of sequence {}, for which page_table names none of "
-            "the {} pages",
-            token, sample, slot, sequence, task.output.batch);
-      }
-      refuse("token {} of sample {} has slot {}, but the cache has {} rows", token, sample, slot,
-             rows);
+/// By `PositionKind`.
+constexpr auto kPositionArguments = spelled("offset", "cu_seqlens", "grid", "positions");
+
+void check_cu_seqlens(const Problem& problem) {
+  const IndexView& bounds = problem.placement.indices;
+  const std::int64_t chunks = 2 * problem.placement.shard.context_size;
+  std::int64_t least = 0;
+  for (std::int64_t entry = 0; entry < bounds.items; ++entry) {
+    const std::int64_t bound = load_integer(bounds.at(0, 0, entry), bounds.dtype);
+    const std::int64_t most = entry == 0 ? 0 : std::min(most_tokens(problem), kMaxTokens);
+    if (bound < least || bound > most) {
+      refuse(
+          "cu_seqlens: entry {} is {}, but must be {} to {}; it ascends from 0 to at most the "
+          "tokens, unless a token_offset makes them a shard",
+          entry, bound, least, most);
     }
+    if (chunks != 2 && bound % chunks != 0) {
+      refuse("cu_seqlens: entry {} is {}, but context parallelism needs a multiple of {}", entry,
+             bound, chunks);
+    }
+    least = bound;
   }
 }
 
-/// Points `index` at a copy in the returned memory.
-std::vector<char> download_indices(const WorkStream& stream, IndexView& index) {
-  if (index.data == nullptr || index.samples * index.items == 0) return {};
-  std::int64_t lowest = 0;
-  std::int64_t highest = size_of(index.dtype);
-  for (const std::int64_t reach :
-       {index.axis_stride * (index.axes - 1), index.sample_stride * (index.samples - 1),
-        index.item_stride * (index.items - 1)}) {
-    (reach < 0 ? lowest : highest) += reach;
+void check_position(const Problem& problem, std::int64_t sample, std::int64_t token) {
+  const std::optional<Coordinates> at = locate(problem, sample, token);
+  const Operation& operation = problem.operation;
+  const PositionKind kind = problem.placement.kind;
+  for (int a = 0; at && a < operation.axes; ++a) {
+    const double position = (*at)[a];
+    const bool unused = operation.axes > 1 && operation.split[a] == 0;
+    if (unused || (position == -1 && kind != PositionKind::grid)) continue;
+    if (position >= 0 && position < static_cast<double>(problem.table.rows)) continue;
+    refuse(
+        "{}: token {} of sample {} is at position {:.0f}, but the table has {} rows; pass a table "
+        "that has the row, or frequencies",
+        kPositionArguments[static_cast<int>(kind)], token, sample, position, problem.table.rows);
   }
-  std::vector<char> copy(highest - lowest);
-  stream.copy(copy.data(), index.data + lowest, copy.size());
-  stream.wait();
-  index.data = copy.data() - lowest;
-  return copy;
+}
+
+void check_page(const Problem& problem, std::int64_t sample, std::int64_t token, std::int64_t slot,
+                std::int64_t sequence) {
+  const PageTable& pages = problem.pages;
+  const Cached& cached = problem.cached;
+  if (sequence >= pages.count) {
+    refuse(
+        "sequence_ids: token {} of sample {} is in sequence {}, but the page table has {} "
+        "sequences",
+        token, sample, sequence, pages.count);
+  }
+  const auto [first, end] = pages_of(pages, sequence);
+  if (first < 0 || end < first || end > pages.table.items) {
+    refuse("page_bounds: sequence {} has the entries {} to {}, but the page table has {} entries",
+           sequence, first, end, pages.table.items);
+  }
+  const std::int64_t rows = std::min((end - first) * cached.page_rows, kMaxTokens + 1);
+  if (slot >= rows) {
+    refuse("slots: token {} of sample {} has slot {}, but the pages of its sequence have {} rows",
+           token, sample, slot, rows);
+  }
+  if (const std::int64_t page = page_of(problem, sequence, slot); page >= cached.pages) {
+    refuse("page_table: entry {} of sequence {} is page {}, but the cache has {} pages",
+           slot / cached.page_rows, sequence, page, cached.pages);
+  }
+}
+
+/// False for padding, whose other indices may be anything.
+bool check_slot(const Problem& problem, std::int64_t sample, std::int64_t token) {
+  const std::int64_t slot = slot_of(problem, sample, token);
+  const std::int64_t sequence = sequence_of(problem.pages, sample, token);
+  if (slot < 0 || sequence < 0) return false;
+  const std::int64_t rows = problem.cached.pages * problem.cached.page_rows;
+  if (problem.operation.page_table) {
+    check_page(problem, sample, token, slot, sequence);
+  } else if (slot >= rows) {
+    refuse("slots: token {} of sample {} has slot {}, but the cache has {} rows", token, sample,
+           slot, rows);
+  }
+  return true;
 }
 
 }  // namespace
 
 void check_indices_on_host(const Problem& problem) {
-  for (std::int64_t row = 0; row < problem.batch * problem.tokens; ++row) {
-    const std::int64_t sample = row / problem.tokens;
-    const std::int64_t token = row % problem.tokens;
-    const std::optional<Coordinates> at = locate(problem, sample, token);
-    if (at && !table_covers(problem, *at)) {
-      refuse("token {} of sample {} is at position {}, but {} has {} rows", token, sample,
-             fmt::join(at->begin(), at->begin() + problem.operation.axes, ", "), problem.table.name,
-             problem.table.rows);
+  if (!problem.unseen_indices || problem.batch * problem.tokens == 0) return;
+  if (problem.placement.kind == PositionKind::packed) check_cu_seqlens(problem);
+  for (std::int64_t sample = 0; sample < problem.batch; ++sample) {
+    for (std::int64_t token = 0; token < problem.tokens; ++token) {
+      const std::int64_t own = token - problem.cached.first_token;
+      const bool has_slot = problem.operation.slots && own >= 0 && own < problem.slots.items;
+      if (has_slot && !check_slot(problem, sample, own)) continue;
+      if (has_rows(problem.table.kind)) check_position(problem, sample, token);
     }
-    if (problem.slots.data != nullptr && token < problem.slots.items)
-      check_slot(problem, sample, token);
   }
 }
 
 void check_indices_on_gpu(const Driver& driver, const Problem& problem, CUstream stream) {
   if (driver.may_be_capturing(stream)) return;
-  const RelaxedCapture relaxed(driver);
-  driver.check(driver.synchronize(stream), "wait for the stream");
-  const WorkStream transfers(driver);
+  HostCopies copies(driver, stream);
+  const auto fetch = [&](IndexView& index) {
+    if (index.data == nullptr || index.samples * index.items == 0) return;
+    index.data = copies.fetch(
+        index.data, size_of(index.dtype),
+        {index.axis_stride * (index.axes - 1), index.sample_stride * (index.samples - 1),
+         index.item_stride * (index.items - 1)});
+  };
   Problem copy = problem;
-  const auto offsets = download_indices(transfers, copy.placement.offsets);
-  const auto slots = download_indices(transfers, copy.slots);
-  const auto pages = download_indices(transfers, copy.pages.table);
-  const auto bounds = download_indices(transfers, copy.pages.bounds);
-  const auto sequences = download_indices(transfers, copy.pages.sequences);
-  const auto indices = copy.placement.indices_on_host
-                           ? std::vector<char>()
-                           : download_indices(transfers, copy.placement.indices);
+  Placement& placement = copy.placement;
+  for (IndexView* index : {&placement.offsets, &copy.slots, &copy.pages.table, &copy.pages.bounds,
+                           &copy.pages.sequences})
+    fetch(*index);
+  if (!placement.indices_on_host) fetch(placement.indices);
+  placement.indices_on_host = true;
+  check_visible_positions(copy);
   check_indices_on_host(copy);
 }
 

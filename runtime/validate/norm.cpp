@@ -9,7 +9,17 @@ namespace {
 
 constexpr std::int64_t kMaxHeadsUnderOneNorm = 512;
 
-void resolve_settings(const Norm& norm, Problem& problem) {
+void resolve_settings(const Call& call, Problem& problem) {
+  const Norm& norm = call.norm;
+  const auto is_weighted = [](const Operand& operand) { return operand.norm_weight.given(); };
+  if (norm.weight_offset != 0.0 && std::ranges::none_of(call.tensors, is_weighted))
+    refuse("norm_offset is {}, but no tensor has a norm_weight; give both or neither",
+           norm.weight_offset);
+  if (norm.scope == NormScope::none) {
+    if (norm.epsilon != Norm{}.epsilon || norm.kind != Norm{}.kind || norm.after_rotation)
+      refuse("the norm's epsilon, kind or order is set, but its scope is none");
+    return;
+  }
   const double epsilon = norm.epsilon * (norm.kind == NormKind::l2 ? norm.epsilon : 1.0);
   if (!(norm.epsilon >= 0.0) || !std::isfinite(static_cast<float>(epsilon))) {
     refuse("the norm's epsilon is {}, but must be finite and not negative", norm.epsilon);
@@ -102,7 +112,7 @@ void resolve_treatment(const Call& call, std::size_t index, Task& task) {
 }
 
 void resolve_norm(const Call& call, Arguments& arguments, Problem& problem) {
-  if (call.norm.scope != NormScope::none) resolve_settings(call.norm, problem);
+  resolve_settings(call, problem);
   if (only_normalises(call) && std::ranges::none_of(problem.tasks, &Task::normalise))
     refuse("the call has no coefficients and normalises no tensor; say which ones have the norm");
   Operation& operation = problem.operation;

@@ -122,10 +122,22 @@ class ViewReader {
   Problem& problem_;
 };
 
-void resolve_head_map(const Call& call, const Task& task, const Name& output, Problem& problem) {
+/// In a backward, which is `reversed`, the operand's `out_heads` are those of the task's input.
+void resolve_head_map(const Call& call, std::size_t index, const Name& output, bool reversed,
+                      Problem& problem) {
+  const Task& task = problem.tasks[index];
   const std::int64_t in = task.input.heads;
   const std::int64_t out = task.output.heads;
+  const std::optional<std::int64_t> asked = call.tensors[index].out_heads;
+  if (asked && *asked != (reversed ? in : out))
+    refuse("out_heads is {}, but tensor {} has an output of {} heads", *asked, index,
+           reversed ? in : out);
   if (in == out) return;
+  if (!asked) {
+    refuse("{} has {} heads and its input {}; pass out_heads={} to repeat or sum them{}", output,
+           out, in, reversed ? in : out,
+           task.to_slots ? ", or cache_layout if the cache's heads lie elsewhere" : "");
+  }
   if (in == 0 || out == 0 || std::max(in, out) % std::min(in, out) != 0) {
     refuse("{} has {} heads and its input {}; one must be a multiple of the other", output, out,
            in);
@@ -188,7 +200,7 @@ void resolve_operands(const Call& call, Arguments& arguments, Problem& problem) 
       views.same_tokens(output, task, task.output);
     }
     take_types(task);
-    resolve_head_map(call, task, output.name, problem);
+    resolve_head_map(call, i, output.name, false, problem);
     resolve_scale(operand, i, arguments, problem);
     if (operand.write_back) resolve_write_back(call, i, problem);
     if (!operand.dynamic_scale.given()) continue;
@@ -229,7 +241,7 @@ void resolve_gradients(const Call& forward, const Gradients& gradients, Argument
     views.same_tokens(wanted, task, task.output);
     take_types(task);
     task.in_place = &wanted == &given;
-    resolve_head_map(forward, task, wanted.name, problem);
+    resolve_head_map(forward, i, wanted.name, true, problem);
     if (task.normalise) {
       const Array& saved = arguments.read(operand.input, operand_name(i, "input"), {wanted.dtype});
       views.same_tokens(saved, task, task.saved);

@@ -37,6 +37,12 @@ void resolve_split(const Call& call, std::int64_t pairs, Operation& operation) {
   const bool one_coordinate = std::holds_alternative<Linear>(call.positions) ||
                               std::holds_alternative<Packed>(call.positions);
   if (one_coordinate || split.size() == 1) return;
+  if (round_robin && pairs_dealt(split, pairs) != split) {
+    refuse(
+        "split is [{}], but a round robin over {} pairs gives the axes [{}]; pass that split, or "
+        "leave out round_robin for sections",
+        fmt::join(call.split, ", "), pairs, fmt::join(pairs_dealt(split, pairs), ", "));
+  }
   operation.axes = static_cast<std::uint8_t>(split.size());
   operation.axis_order = call.axis_order;
   for (std::size_t a = 0; a < split.size(); ++a) {
@@ -45,7 +51,9 @@ void resolve_split(const Call& call, std::int64_t pairs, Operation& operation) {
 }
 
 void resolve_sequence(const Call& call, Problem& problem) {
-  const auto& [token_offset, size, rank] = call.shard;
+  const auto& [token_offset, size, rank, partial] = call.shard;
+  const bool own_offsets = std::ranges::any_of(
+      call.tensors, [](const Operand& each) { return each.token_offset.has_value(); });
   if (size < 1 || size > kMaxTokens || rank < 0 || rank >= size) {
     refuse("context_rank is {}, but context_size is {}", rank, size);
   }
@@ -56,16 +64,14 @@ void resolve_sequence(const Call& call, Problem& problem) {
   if (size > 1 && token_offset != 0) {
     refuse("token_offset is {}, but context parallelism places the tokens itself", token_offset);
   }
-  if (size > 1 && std::ranges::any_of(call.tensors, [](const Operand& each) {
-        return each.token_offset.has_value();
-      }))
+  if (size > 1 && own_offsets)
     refuse("a tensor has its own token_offset, but context parallelism places the tokens itself");
   if (size > 1 && problem.tokens % 2 != 0 && !std::holds_alternative<Packed>(call.positions)) {
     refuse("context parallelism needs two equal chunks, but there are {} tokens", problem.tokens);
   }
   const auto& [begin, end] = call.token_range;
   if (begin < 0 || end < begin) refuse("token_range is [{}, {}), which is no range", begin, end);
-  problem.placement.shard = call.shard;
+  problem.placement.shard = {token_offset, size, rank, partial || token_offset != 0 || own_offsets};
   problem.placement.range = {std::min(begin, kMaxTokens), std::min(end, kMaxTokens)};
 }
 

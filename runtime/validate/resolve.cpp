@@ -1,5 +1,7 @@
 #include "runtime/validate/resolve.hpp"
 
+#include <fmt/format.h>
+
 #include "base/fail.hpp"
 #include "ropejit/runtime.hpp"
 #include "runtime/validate/steps.hpp"
@@ -15,11 +17,30 @@ int device_of(const Call& call) {
   return device;
 }
 
+/// Three dimensions are [tokens, heads, head_dim], so bhsd must be meant for something else.
+void check_layout(const Call& call, const Problem& problem) {
+  if (call.layout != Layout::bhsd) return;
+  const auto is_flat = [](const Operand& operand) {
+    return operand.input.shape.size() == 3 && operand.output.shape.size() <= 3;
+  };
+  const std::size_t own = problem.table.kind == TableKind::matrices ? 2 : 0;
+  const bool for_table =
+      call.coefficients.first.shape.size() == 4 + own && problem.table.rows == problem.tokens;
+  if (for_table || !std::ranges::all_of(call.tensors, is_flat)) return;
+  refuse(
+      "layout is 'bhsd', but a tensor [{}] may be [H, S, D] or [T, H, D]; give the first a batch, "
+      "as in x[None], or the second the layout 'thd' (in C++ bshd)",
+      fmt::join(call.tensors[0].input.shape, ", "));
+}
+
 void resolve_rotation(const Call& call, Arguments& arguments, Problem& problem) {
   problem.operation.conjugate = call.conjugate;
   if (!problem.operation.backward) problem.operation.rounding = call.rounding;
   resolve_coefficients(call, arguments, problem);
   resolve_positions(call, arguments, problem);
+  check_layout(call, problem);
+  problem.unseen_indices = has_unseen_indices(problem);
+  problem.dependent_launch = call.dependent_launch;
 }
 
 void resolve_workspace(const Tensor& workspace, Arguments& arguments, Problem& problem) {
@@ -59,13 +80,6 @@ Problem resolve_backward(const Call& forward, const Gradients& gradients, const 
   arguments.check_memory();
   check_visible_positions(problem);
   return problem;
-}
-
-void validate_shapes(const Call& call) {
-  Problem problem;
-  Arguments arguments(device_of(call));
-  resolve_operands(call, arguments, problem);
-  resolve_rotation(call, arguments, problem);
 }
 
 void validate_overlap(const Call& call) {

@@ -10,7 +10,7 @@ Problem resolve(const Call& call);
 /// The same for the backward of `forward`.
 Problem resolve_backward(const Call& forward, const Gradients& gradients, const Tensor& workspace);
 
-/// `validate_shapes`, and the checks of alignment and overlap. It follows no pointer.
+/// Throws what `resolve` would for shapes, dtypes, options and overlaps. It follows no pointer.
 void validate_overlap(const Call& call);
 
 }  // namespace ropejit

@@ -46,13 +46,13 @@ const Array& take_dynamic_scale(const Operand& operand, std::size_t index, Argum
 
 void resolve_sequence_scales(const Array& scales, Task& task) {
   const View& input = task.input;
-  if (scales.rank != 2 || scales.size[0] != input.batch || scales.size[1] < 1 ||
-      scales.size[1] > input.heads || input.heads % scales.size[1] != 0) {
+  const std::int64_t groups = scales.rank == 2 ? scales.size[1] : -1;
+  const bool divides =
+      groups == input.heads || (groups > 0 && groups < input.heads && input.heads % groups == 0);
+  if (!divides || scales.size[0] != input.batch) {
     refuse("{} has shape {}, but over sequences it is [{}, groups that divide the {} heads]",
            scales.name, scales.shape(), input.batch, input.heads);
   }
-  if (input.tokens == 0 && input.batch != 0)
-    refuse("{} is over sequences, but they have no tokens", scales.name);
   task.found = {.data = scales.data,
                 .batch = input.batch,
                 .tokens = 1,

@@ -59,16 +59,25 @@ void resolve_pages(const Pages& given, Arguments& arguments, Problem& problem) {
     refuse("page_table has {} sequences, but the batch is {}; give sequence_ids", pages.count,
            problem.batch);
   }
-  std::optional<std::int64_t> rows;
+}
+
+void find_smallest_cache(Problem& problem) {
+  const View* smallest = nullptr;
   for (const Task& task : problem.tasks) {
     if (!task.to_slots) continue;
-    if (rows && *rows != task.output.tokens) {
-      refuse("the caches have pages of {} and of {} rows, but share one page_table", *rows,
-             task.output.tokens);
+    const View& cache = task.output;
+    if (smallest == nullptr) {
+      problem.cached.first_token = task.first_token;
+    } else if (problem.operation.page_table && smallest->tokens != cache.tokens) {
+      refuse("the caches have pages of {} and of {} rows, but share one page_table",
+             smallest->tokens, cache.tokens);
+    } else if (smallest->batch * smallest->tokens <= cache.batch * cache.tokens) {
+      continue;
     }
-    rows = task.output.tokens;
+    smallest = &cache;
+    problem.cached.pages = cache.batch;
+    problem.cached.page_rows = cache.tokens;
   }
-  pages.rows = rows.value_or(0);
 }
 
 }  // namespace
@@ -85,6 +94,7 @@ void resolve_slots(const Call& call, Arguments& arguments, Problem& problem) {
     return refuse_unused_pages(call);
   }
   problem.slots = read_by_token(call.slots, named("slots"), arguments, problem);
+  find_smallest_cache(problem);
   if (call.pages.table.given()) {
     resolve_pages(call.pages, arguments, problem);
   } else if (call.pages.bounds.given() || call.pages.sequences.given()) {

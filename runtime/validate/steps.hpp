@@ -71,6 +71,8 @@ void resolve_coefficients(const Call& call, Arguments& arguments, Problem& probl
 /// Sets the axes and the placement.
 void resolve_positions(const Call& call, Arguments& arguments, Problem& problem);
 
+bool has_unseen_indices(const Problem& problem);
+
 /// Refuses positions that the host can see and that miss the table. Reads grids on the host.
 void check_visible_positions(const Problem& problem);
 

@@ -9,10 +9,12 @@
 
 // The schedule, at the end, finds each thread's jobs and calls `process`.
 template <int kFacts> DEVICE void run(const Params& p, const WalkParams& walk);
+DEVICE void check_indices(const Params& p);
 
 extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
     rope(const __grid_constant__ Params p, const __grid_constant__ WalkParams walk) {
-  run<0>(p, walk);
+  if (!kChecksIndices || blockIdx.x + p.check_blocks < gridDim.x) return run<0>(p, walk);
+  check_indices(p);
 }
 
 #include "stages/norm.cuh"
@@ -137,6 +139,7 @@ DEVICE void store_total(T /*facts*/, const WalkTensorParams& own, u32 column, fl
   }
 }
 
+#include "checks/indices.cuh"
 #include "schedules/walk.cuh"
 
 // Runs after the last launch of `rope`.

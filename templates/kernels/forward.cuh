@@ -66,10 +66,12 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& team
 }
 
 template <int kFacts> DEVICE void run(const Params& p);  // The schedule, which comes last.
+DEVICE void check_indices(const Params& p);
 
 extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
     rope(const __grid_constant__ Params p) {
-  run<0>(p);
+  if (!kChecksIndices || blockIdx.x + p.check_blocks < gridDim.x) return run<0>(p);
+  check_indices(p);
 }
 
 #include "stages/load.cuh"
@@ -77,4 +79,5 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
 #include "stages/norm.cuh"
 #include "stages/rotate.cuh"
 #include "stages/store.cuh"
+#include "checks/indices.cuh"
 #include "schedules/once.cuh"

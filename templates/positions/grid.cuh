@@ -28,6 +28,8 @@ DEVICE bool unravel(const Divisor* sizes, u32 count, u32* steps) {
   return count < sizes[0].value;
 }
 
+constexpr const char* kPositionsName = "grid";
+
 DEVICE Position locate(const Params& params, const Work& work) {
   const PositionParams& p = params.positions;
   u32 count;

@@ -3,6 +3,8 @@
 #include "positions/indices.cuh"
 #include "positions/sequence.cuh"
 
+constexpr const char* kPositionsName = "positions";
+
 DEVICE Position locate(const Params& params, const Work& work) {
   const PositionParams& p = params.positions;
   Position at{};

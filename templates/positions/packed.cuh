@@ -8,6 +8,8 @@ DEVICE u32 sequence_start(const PositionParams& p, u32 sequence) {
   return start < 0 ? 0 : static_cast<u32>(start > 0x7fffffff ? 0x7fffffff : start);
 }
 
+constexpr const char* kPositionsName = "cu_seqlens";
+
 DEVICE Position locate(const Params& params, const Work& work) {
   const PositionParams& p = params.positions;
   if (p.sequences == 0) return {};

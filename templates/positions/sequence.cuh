@@ -3,7 +3,7 @@
 #include "schedules/work.cuh"
 
 // ---- Positions. Indices from device memory may hold anything: sums wrap, and a coordinate is
-// tested against the table before it becomes an address.
+// tested against the table before it becomes an address. Other blocks report one that misses.
 
 struct Position {
   bool valid;

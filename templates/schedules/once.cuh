@@ -27,7 +27,7 @@ template <int kFacts> DEVICE void run(const Params& p) {
   work.head -= kTokenTeam ? 0 : section.first_group[index];
   work.heads &= p.tensors[index].heads;
   const Job<T> job{work, p, section, p.tensors[index]};
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(p.early_trigger);
   Team team{};
   if constexpr (kLaneTeam) {
     process(job, team);

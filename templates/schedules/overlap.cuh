@@ -3,11 +3,11 @@
 #include "basics.cuh"
 
 // From sm_90 on a kernel may start while the one before it drains, so before this call it may only
-// prefetch into L2. The next is let in only after it, and so never runs beside that one.
-DEVICE void wait_for_previous_kernel() {
+// prefetch into L2. The trigger lets the next one start before our stores, which it must wait for.
+DEVICE void wait_for_previous_kernel([[maybe_unused]] u32 early_trigger) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (early_trigger) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

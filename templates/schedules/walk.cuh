@@ -92,7 +92,7 @@ template <int kFacts> DEVICE void run(const Params& p, const WalkParams& walk) {
   auto* const totals = reinterpret_cast<float*>(own.copies ? copies + seat.team * quads : row);
   if (!fetch_parameters(p, section, index)) return;
   prefetch_job(find_job(block, false), own);
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(p.early_trigger);
   constexpr bool kOnePart = kLaneSteps<T> == 1 && !kManyRounds;
   if (!kOnePart) {
     const u32 cleared = own.copies ? own.copies * quads : walk.continues ? 0 : quads;
@@ -139,7 +139,7 @@ template <int kFacts> DEVICE void add_up_totals(const WalkParams& walk) {
   const u32 first = (blockIdx.x - walk.first_summing_block[index]) * kSummingColumns;
   const u32 column = first + threadIdx.x % kQuads * 4;
   const u32 rows = column < own.pitch ? own.blocks : 0;
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(walk.early_trigger);
 
   Quad sum{};
 #pragma unroll 1

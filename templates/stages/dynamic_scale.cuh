@@ -11,12 +11,13 @@ template <class T> DEVICE bool is_beyond_tensor(const Job<T>& job, int j) {
   return kMixedTensors && j * job.tensor.groups >= job.tensor.heads;
 }
 
-// The largest finite magnitude in one part of a lane's values.
+// The largest magnitude in one part of a lane's values. NaN counts as infinite where the output
+// cannot hold it, and else not at all.
 template <class T> DEVICE float largest_in(const Job<T>& job, const Values& x, int part) {
   float largest = 0.0F;
   UNROLL(i, kWidth) {
     const float size = fabsf(x.at[part * kWidth + i]);
-    if (size <= 0x1.fffffep127F) largest = fmaxf(largest, size);
+    largest = fmaxf(largest, T::kHoldsNan ? size : fminf(size, __uint_as_float(0x7f800000U)));
   }
   return job.channels.has[part] ? largest : 0.0F;
 }
@@ -40,7 +41,8 @@ template <class T> DEVICE float scale_for(const Job<T>& job, float largest) {
   constexpr float kInverse = 1.0F / T::kLargest;
   const float near = largest * kInverse, rest = fmaf(near, -T::kLargest, largest);
   const float scale = fmaxf(fmaf(rest, kInverse, near), job.p.scale_floor);
-  return __uint_as_float((__float_as_uint(scale) + job.p.spare_bits) & ~job.p.spare_bits);
+  const u32 bits = (__float_as_uint(scale) + job.p.spare_bits) & ~job.p.spare_bits;
+  return __uint_as_float(largest <= 0x1.fffffep127F ? bits : 0x7fffffffU);  // Else NaN.
 }
 
 DEVICE float inverse_of(float scale) {
@@ -125,8 +127,9 @@ template <class T> DEVICE bool begin_pass(const Job<T>& job) {
   return job.p.pass == kWrite;
 }
 
-// Positive floats are ordered as their bits are, and a maximum is the same in any order. A stale
-// read of the scale so far is too small, and costs only an atomic that changes nothing.
+// Positive floats, and NaN above them, are ordered as their bits are, and a maximum is the same in
+// any order. A stale read of the scale so far is too small, and costs only an atomic that changes
+// nothing.
 template <class T> DEVICE auto find_sequence_scale(const Job<T>& job) {
   float scales[kHeads];
   UNROLL(j, kHeads) scales[j] = has_head(job, j) ? *sequence_scale(job, j) : 1.0F;

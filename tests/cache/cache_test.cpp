@@ -102,11 +102,10 @@ TEST_F(DiskCache, FilesOfFormatVersion1StillOpen) {
   EXPECT_EQ(released.find(record), record);
 }
 
-TEST_F(DiskCache, OnlyAnUnusualLookaheadTakesFormatVersion2) {
-  EXPECT_EQ(encode(record)[8], 1);
+TEST_F(DiskCache, TuningFormatVersion2HoldsTheLookahead) {
+  EXPECT_EQ(encode(record)[8], 2);
   TuningRecord further = record;
   further.lookahead = 200;
-  EXPECT_EQ(encode(further)[8], 2);
   EXPECT_EQ(decode_tuning(encode(further)).record, further);
   EXPECT_EQ(Cache({}, {fs::path(FORMATS_DIR) / "v2"}).find(record), further);
 }

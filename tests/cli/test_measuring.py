@@ -29,7 +29,7 @@ def test_bench_reports_time_bandwidth_and_copy_ratio(gpu):
     assert (report["gpu"], report["driver"], report["nvrtc"]) == ("Fake GPU 90", "13.0", "13.0")
     (row,) = report["results"]
     moved = 64 * (32 + 8) * 128 * 2 * 2
-    assert (row["bytes"], row["status"], row["target"], row["met"]) == (moved, "right", 1.0, False)
+    assert (row["bytes"], row["status"], row["target"], row["met"]) == (moved, "right", 0.72, False)
     measured = row["time_us"], row["gb_per_s"], row["copy_ratio"]
     assert measured == pytest.approx((25, moved / 25e3, 0.4), rel=1e-4)
     assert gpu("bench decode", SCRIPTED_CUDA="ids=15").stdout.splitlines()[1].split()[:5] == [
@@ -157,5 +157,5 @@ def test_dependent_launch_can_be_switched_off(gpu):
         report = gpu.json("bench decode", SCRIPTED_CUDA="dependent=-3", ROPE_JIT_PDL=setting)
         return report["results"][0]["time_us"]
 
-    assert (time_us("on"), time_us("off")) == pytest.approx((7, 10 + 10), rel=1e-4)
+    assert (time_us("on"), time_us("off")) == pytest.approx((7, 10), rel=1e-4)
     assert "PDL off" in checks(gpu, status=0, ROPE_JIT_PDL="off")["settings"]

@@ -76,7 +76,7 @@ def test_from_rebuilds_an_old_cache_with_its_tunings(cli):
     assert [entry["block_size"] for entry in cli.entries("tuning")] == [512]
 
 
-@pytest.mark.parametrize(("release", "count"), [("0.1.0", 1), ("0.1.1", 2)])
+@pytest.mark.parametrize(("release", "count"), [("0.1.0", 1), ("0.1.1", 2), ("0.2.0", 1)])
 def test_a_released_cache_opens_and_serves_again_after_from(gpu, release, count):
     # Each release wrote its files, with a block size of 256 as the winner. Never regenerate them.
     released = ROOT / f"tests/formats/release-{release}"

@@ -157,6 +157,12 @@ class Block {
 
 thread_local Block* Block::running = nullptr;
 
+/// In the words of CUDA's driver.
+void fail(const char* message, const char* function) {
+  std::fprintf(stderr, "%s: block: [0,0,0] Assertion `%s` failed.\n", function, message);
+  std::_Exit(kAssertionStatus);
+}
+
 }  // namespace
 
 void execute(const HostKernel& kernel, unsigned blocks, unsigned block_size, unsigned shared_bytes,
@@ -165,7 +171,7 @@ void execute(const HostKernel& kernel, unsigned blocks, unsigned block_size, uns
   for (unsigned index = 0; index < blocks; ++index) {
     std::vector<float> shared(shared_bytes / sizeof(float),
                               std::numeric_limits<float>::quiet_NaN());
-    ExecutorThread thread{0, index, block_size, shared.data(), nullptr, nullptr};
+    ExecutorThread thread{0, index, block_size, blocks, shared.data(), nullptr, nullptr, fail};
     if (kernel.cooperative) {
       block.run(thread);
     } else {

@@ -8,6 +8,9 @@
 
 namespace fake_cuda {
 
+/// A device-side assertion ends the process with this.
+inline constexpr int kAssertionStatus = 71;
+
 struct HostKernel {
   const ExecutorKernel* entry;
   bool cooperative;  ///< It shuffles or has barriers, so each thread needs a fiber.

@@ -4,11 +4,13 @@
 // included, as in generated source.
 
 struct ExecutorThread {
-  unsigned thread, block, block_size;
+  unsigned thread, block, block_size, blocks;
   float* shared;
   /// The value of lane `source`. All lanes must give the same `step`.
   float (*shuffle)(float value, unsigned source, int step);
   void (*barrier)();
+  /// Does not return.
+  void (*fail)(const char* message, const char* function);
 };
 
 struct ExecutorKernel {

@@ -14,11 +14,12 @@
 namespace fake_cuda {
 
 struct LaunchRecord {
-  std::string kernel;  ///< The canonical name, or the entry point of PTX, which does nothing.
+  std::string kernel;  ///< The canonical name.
   int device;
   unsigned block_size;
   bool dependent;
   unsigned tokens_ahead = 0;  ///< That its first section prefetches.
+  bool early_trigger = false;
 };
 
 struct Script {

@@ -108,8 +108,6 @@ CUresult destroy(T* object) {
   return CUDA_SUCCESS;
 }
 
-bool is_ptx(std::string_view image) { return image.starts_with(".version"); }
-
 bool fits(CUfunction function, unsigned blocks, unsigned block_size, unsigned shared_bytes) {
   return blocks != 0 && blocks <= 0x7fffffff && block_size <= 512 &&
          shared_bytes <= reinterpret_cast<CUkern_st*>(function)->most_shared_bytes;
@@ -121,12 +119,15 @@ CUgraphNode_st prepare(CUfunction function, unsigned blocks, unsigned block_size
   CUkern_st& kernel = *reinterpret_cast<CUkernel>(function);
   const std::string& source = kernel.library->source;
   CUgraphNode_st node{{kernel.entry_point, current_device(), block_size, false}, {}};
-  if (is_ptx(source)) return node;
   const std::size_t name = source.find(": ") + 2;
   node.record.kernel = source.substr(name, source.find('\n') - name);
   if (kernel.entry_point == "rope") {
     const auto& params = *static_cast<const ropejit::kernel::Params*>(arguments[0]);
     node.record.tokens_ahead = params.sections[0].tokens_ahead;
+    node.record.early_trigger = params.early_trigger != 0;
+  } else {
+    node.record.early_trigger =
+        static_cast<const ropejit::kernel::WalkParams*>(arguments[0])->early_trigger != 0;
   }
   if (!script().execute) return node;
 
@@ -235,7 +236,6 @@ CUresult load_library(CUlibrary* library, const void* image, CUjit_option* /*opt
                       void** /*more_values*/, unsigned /*more_count*/) {
   const std::lock_guard lock(machine().mutex);
   const char* const text = static_cast<const char*>(image);
-  if (is_ptx(text)) return give(library, &machine().libraries.emplace_back(CUlib_st{text}));
   char* source = nullptr;
   const long version = std::strtol(text, &source, 10);
   if (version == 0 || version / 1000 > script().driver_version / 1000)

@@ -10,6 +10,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 
@@ -22,6 +23,7 @@ struct Index {
 #define threadIdx (Index{current_thread->thread})
 #define blockIdx (Index{current_thread->block})
 #define blockDim (Index{current_thread->block_size})
+#define gridDim (Index{current_thread->blocks})
 
 // With CUDA's alignment, UBSan reports a vector access that would fault on a GPU.
 struct alignas(8) uint2 {
@@ -102,6 +104,14 @@ inline double __hiloint2double(int high, int low) {
 // Threads take turns, so nothing comes between.
 inline void atomicMax(unsigned* address, unsigned value) {
   if (value > *address) *address = value;
+}
+
+inline unsigned atomicAdd(unsigned* address, unsigned value) { return (*address += value) - value; }
+inline void __threadfence_system() {}
+
+inline void __assertfail(const char* message, const char* /*file*/, unsigned /*line*/,
+                         const char* function, unsigned long /*character_bytes*/) {
+  current_thread->fail(message, function);
 }
 
 // NOLINTEND(readability-identifier-naming)

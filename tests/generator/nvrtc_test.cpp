@@ -43,7 +43,7 @@ std::vector<std::string_view> lines_with(std::string_view text, std::string_view
 
 Compiled compile_and_check(const Spec& spec, int arch) {
   Compiled compiled = real_nvrtc().compile(generate(spec), arch, true);
-  const std::string_view ptx = compiled.ptx;
+  const auto ptx = std::string_view(compiled.ptx).substr(compiled.ptx.find(".entry"));
   EXPECT_TRUE(lines_with(compiled.log, "warning").empty()) << compiled.log;
   EXPECT_TRUE(lines_with(ptx, "ld.global.nc").empty());
   const std::size_t wait = ptx.find("griddepcontrol.wait");
@@ -142,6 +142,7 @@ TEST(RealNvrtc, PruningChangesNoInstruction) {
       std::map<std::string, int> counts;
       for (const std::string_view line : lines_with(ptx, " \t"))
         ++counts[std::string(line.substr(0, line.find_first_of("% ")))];
+      counts.erase("\tld.param.u32");  // It also decides how often to name a parameter.
       return counts;
     };
     const auto expected = opcodes_of(whole);

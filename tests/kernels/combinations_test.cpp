@@ -1,6 +1,5 @@
 #include <sanitizer/asan_interface.h>
 
-#include "base/text.hpp"
 #include "generator/name.hpp"
 #include "tests/kernels/on_device.hpp"
 #include "tests/support/random_workload.hpp"
@@ -31,14 +30,10 @@ class Combinations : public OnDevice {
 
   /// One quarter of the seeds, so that CTest can run them side by side.
   void run_random(std::uint32_t quarter) {
-    const char* chosen = std::getenv("ROPE_JIT_TEST_SEEDS");
-    const std::uint32_t seeds =
-        parse_integer<std::uint32_t>(chosen != nullptr ? chosen : "").value_or(32);
-    for (std::uint32_t seed = quarter; seed < seeds; seed += 4) {
+    for (std::uint32_t seed = quarter; seed < count_seeds(); seed += 4) {
       SCOPED_TRACE(seed);
       Workload workload = RandomWorkload(seed).workload;
-      const Knobs knobs{static_cast<std::uint8_t>(1 + seed / 4 % 4),
-                        static_cast<CacheHints>(seed / 3 % 4)};
+      const Knobs knobs = knobs_of(seed);
       // Compiling is the slow part, so each kernel sees several sets of data and launch options.
       for (int round = 0; round < 3; ++round, workload.scramble += 1000) {
         run_and_judge(Sample(workload), knobs, kBlockSizes[(seed + round) % kBlockSizes.size()],

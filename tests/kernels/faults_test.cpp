@@ -12,16 +12,13 @@
 namespace ropejit::test {
 namespace {
 
-constexpr std::int64_t kHighest = std::numeric_limits<std::int64_t>::max();
-constexpr std::int64_t kLowest = std::numeric_limits<std::int64_t>::min();
 constexpr double kUnrotated = 0.0;
 
 class Faults : public OnDevice {
  protected:
   /// [..., 2] fp32 probes.
   Tensor probes(const Extents& shape) {
-    std::vector<double> values(
-        std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>()));
+    std::vector<double> values(elements_of(shape));
     for (std::size_t i = 0; i < values.size(); i += 2) values[i] = 1.0;
     return upload(DType::fp32, shape, values);
   }
@@ -36,10 +33,6 @@ class Faults : public OnDevice {
     }
     return cos_sin(upload(DType::fp32, {count, pairs}, cos),
                    upload(DType::fp32, {count, pairs}, sin));
-  }
-
-  Tensor indices(const Extents& shape, const std::vector<std::int64_t>& values) {
-    return upload_raw(DType::int64, shape, values);
   }
 
   void expect_angles(const Tensor& rotated, const std::vector<double>& angles,
@@ -222,12 +215,10 @@ TEST_P(Faults, GraphReplayReadsTheNewPositions) {
   driver().destroy_graph(graph);
 }
 
-TEST_P(Faults, IdsOutsideTheTablePassThrough) {
-  const Tensor x = probes({5, 1, 2});
-  apply({.tensors = {{x, x}},
-         .coefficients = rows(4),
-         .positions = Ids{indices({5}, {0, 3, 4, -1, (1LL << 32) + 1})}});
-  expect_angles(x, {1, 4, kUnrotated, kUnrotated, kUnrotated});
+TEST_P(Faults, IdOfMinusOneIsPadding) {
+  const Tensor x = probes({3, 1, 2});
+  apply({.tensors = {{x, x}}, .coefficients = rows(4), .positions = Ids{indices({3}, {0, 3, -1})}});
+  expect_angles(x, {1, 4, kUnrotated});
 }
 
 TEST_P(Faults, TokensAfterTheLastPackedSequenceAreCopied) {
@@ -264,42 +255,55 @@ TEST_P(Faults, VideoThatOutrunsTheTableWorksFromFrequencies) {
   expect_angles(x, angles);
 }
 
-// Buffers end with their tensors, so the sanitizers see any access outside them.
-TEST_P(Faults, HostileIndicesStayInsideTheTensors) {
-  const std::vector<std::int64_t> hostile{kLowest,         kHighest,     -1, 1LL << 31, 1LL << 32,
-                                          (1LL << 32) + 2, kHighest - 1, 0,  3};
-  const Tensor x = probes({1, 6, 1, 4});
-  const Tensor y = probes({1, 6, 1, 4});
-  const Coefficients table = rows(6, 2);
-  const auto expect_unit_pairs = [&](const Positions& positions, const PerAxis& split,
-                                     const Shard& shard = {}) {
-    apply({.tensors = {{x, y}},
-           .coefficients = table,
-           .positions = positions,
-           .split = split,
-           .pairing = Pairing::interleaved,
-           .shard = shard});
-    const std::vector<double> found = download(y, 24);
-    for (int i = 0; i < 24; i += 2) ASSERT_NEAR(std::hypot(found[i], found[i + 1]), 1.0, 1e-6);
-  };
-  for (const std::int64_t a : hostile) {
-    expect_unit_pairs(Linear{-3, indices({1}, {a})}, {});
-    for (const std::int64_t b : hostile) {
-      expect_unit_pairs(Packed{indices({3}, {a, b, 5}), 0, indices({2}, {b, 0})}, {});
-      expect_unit_pairs(Packed{indices({3}, {0, a, b})}, {},
-                        {.context_size = 3, .context_rank = 2});
-      expect_unit_pairs(
-          Grid{.sample_sizes = indices({1, 2}, {a, b}), .start_frames = indices({1}, {b})}, {1, 1});
+TEST_P(Faults, NegativeSlotsWriteNothingWhateverTheirPositions) {
+  const Tensor q = probes({3, 1, 2});
+  const Tensor cache = probes({2, 2, 1, 2});
+  apply({.tensors = {{q, q}, {.input = probes({3, 1, 2}), .output = cache, .to_slots = true}},
+         .coefficients = rows(6),
+         .positions = Ids{indices({3}, {6, 2, kLowest})},
+         .slots = indices({3}, {-1, 2, kLowest})});
+  expect_angles(cache, {kUnrotated, kUnrotated, 3, kUnrotated});
+  expect_angles(q, {kUnrotated, 3, kUnrotated});
+}
+
+TEST_P(Faults, NegativeSequencesAndPagesWriteNothing) {
+  const Tensor cache = probes({2, 2, 1, 2});
+  apply({.tensors = {{.input = probes({4, 1, 2}), .output = cache, .to_slots = true}},
+         .coefficients = rows(6),
+         .positions = Ids{indices({4}, {99, 99, 0, 4})},
+         .slots = indices({4}, {99, -1, 2, 1}),
+         .pages = {.table = indices({1, 2}, {1, -7}), .sequences = indices({4}, {-1, 99, 0, 0})}});
+  expect_angles(cache, {kUnrotated, kUnrotated, kUnrotated, 5});
+}
+
+TEST_P(Faults, WhatAnOutputCannotHoldMakesItsDynamicScaleNan) {
+  const Tensor x = upload(DType::fp32, {3, 1, 1, 2}, {NAN, 448, -INFINITY, 1, 0, 448});
+  for (const ScaleSpan span : {ScaleSpan::token, ScaleSpan::sequence}) {
+    for (const DType dtype : {DType::int8, DType::fp8_e4m3}) {
+      const Extents shape = span == ScaleSpan::token ? Extents{3, 1, 1, 1} : Extents{3, 1};
+      const Tensor scales = upload(DType::fp32, shape, {7, 7, 7});
+      const Tensor y = upload(dtype, x.shape, std::vector(6, 0.0));
+      apply({.tensors = {{.input = x, .output = y, .rotate = false, .dynamic_scale = scales}},
+             .coefficients = rows(1),
+             .scaling = {.span = span, .power_of_two = true}});
+      const std::vector<double> found = download(scales, 3);
+      EXPECT_EQ(std::isnan(found[0]), dtype == DType::int8);
+      EXPECT_TRUE(std::isnan(found[0] * download(y, 1)[0]));
+      EXPECT_TRUE(std::isnan(found[1]));
+      EXPECT_EQ(found[2], dtype == DType::int8 ? 4 : 1);
     }
   }
 }
 
-TEST_P(Faults, SlotsOutsideTheCacheWriteNothing) {
-  const Tensor cache = upload(DType::fp32, {2, 2, 1, 2}, {1, 0, 1, 0, 1, 0, 1, 0});
-  apply({.tensors = {{.input = probes({6, 1, 2}), .output = cache, .to_slots = true}},
-         .coefficients = rows(6),
-         .slots = indices({6}, {-1, 4, 2, kHighest, kLowest, 1LL << 32})});
-  expect_angles(cache, {kUnrotated, kUnrotated, 3, kUnrotated});
+TEST_P(Faults, SequencesWithoutTokensGetTheLeastScale) {
+  const Tensor none{nullptr, DType::fp32, {2, 0, 2, 2}};
+  const Tensor scales = upload(DType::fp32, {2, 2}, {7, 7, 7, 7});
+  apply({.tensors = {{.input = none,
+                      .output = {nullptr, DType::int8, none.shape},
+                      .dynamic_scale = scales}},
+         .coefficients = rows(1),
+         .scaling = {.span = ScaleSpan::sequence, .floor = 0.5}});
+  EXPECT_EQ(download(scales, 4), std::vector(4, 0.5));
 }
 
 TEST_P(Faults, Fp8RoundsToEvenAndSaturates) {

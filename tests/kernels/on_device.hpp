@@ -3,7 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <cstring>
+#include <limits>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -17,6 +19,13 @@
 namespace ropejit::test {
 
 enum class Backend : std::uint8_t { executor, gpu };
+
+inline constexpr std::int64_t kHighest = std::numeric_limits<std::int64_t>::max();
+inline constexpr std::int64_t kLowest = std::numeric_limits<std::int64_t>::min();
+
+inline std::int64_t elements_of(const Extents& shape) {
+  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
+}
 
 /// Each of these tests runs on the CPU executor, and on a GPU where there is one.
 class OnDevice : public testing::TestWithParam<Backend> {
@@ -49,6 +58,10 @@ class OnDevice : public testing::TestWithParam<Backend> {
     const Launcher launcher{&engine_->gpu_side().kernels.get({plan.operation, knobs}, gpu()),
                             block_size};
     launcher.run(driver(), gpu(), problem, plan, stream_->get(), max_threads);
+  }
+
+  Tensor indices(const Extents& shape, const std::vector<std::int64_t>& values) {
+    return upload_raw(DType::int64, shape, values);
   }
 
   /// Device memory that lasts for the test.

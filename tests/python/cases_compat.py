@@ -166,10 +166,10 @@ def ixformer_split(device):
 
 
 @case
-def flash_attn_offsets_that_leave_the_table(device):
+def flash_attn_offsets_from_padding_to_the_last_row(device):
     angles, cos, sin = tables(8, 4, device)
-    offsets = torch.tensor([-2, 4], device=device, dtype=torch.int32)
-    rows = torch.tensor([[0, 0, 0, 1, 2, 3], [4, 5, 6, 7, 0, 0]], device=device)
+    offsets = torch.tensor([-1, 2], device=device, dtype=torch.int32)
+    rows = torch.tensor([[0, 0, 1, 2, 3, 4], [2, 3, 4, 5, 6, 7]], device=device)
     return Case(
         X,
         lambda x: flash_attn.apply_rotary(x, cos, sin, offsets, interleaved=True, conjugate=True),
@@ -221,7 +221,7 @@ def flash_attn_kv(device):
 
 @case
 def transformers_partial(device):
-    cos, sin = torch.rand(2, B, S, D // 2, device=device)
+    cos, sin = per_channel(torch.rand(2, B, S, D // 4, device=device), False)
     return Case(
         BHSD,
         lambda q, k: transformers.apply_rotary_pos_emb(q, k, cos, sin),

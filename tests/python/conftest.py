@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from rope_jit import _warnings
-
 LOCAL_RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
@@ -18,23 +16,19 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         cache = tempfile.TemporaryDirectory(prefix="rope-jit-cache-")
         config.add_cleanup(cache.cleanup)
-        for name in ("CACHE_PATH", "COMPILE", "TUNE", "CHECK", "LOG", "PDL"):
+        for name in ("CACHE_PATH", "COMPILE", "TUNE", "CHECK", "LOG", "PDL", "EARLY_TRIGGER"):
             os.environ.pop(f"ROPE_JIT_{name}", None)
         os.environ["ROPE_JIT_CACHE_DIR"] = str(Path(cache.name, "kernels"))
         # Inductor's cache knows nothing of changes to the package's operators.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cache.name, "inductor"))
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch.set_num_threads(1)
-    # A right call is silent, so a test that expects a warning has to say so.
-    config.addinivalue_line("filterwarnings", "error::rope_jit.RopeWarning")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
-    # Tests with parameters share their lines, and a line warns only once.
-    _warnings._given.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 
 import torch
 
@@ -112,14 +111,3 @@ def assert_within_bound(actual, expected, slack=TABLE_SLACK):
 def engine_calls():
     counts = rope_jit.statistics()
     return counts.launches + counts.host_calls
-
-
-def warned_once(call, *words):
-    """Makes the call twice from one line, and returns its result."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        results = [call() for _ in range(2)]
-    (warning,) = [found for found in caught if found.category is rope_jit.RopeWarning]
-    assert warning.filename == call.__code__.co_filename
-    assert [word for word in words if word not in str(warning.message)] == []
-    return results[0]

@@ -114,6 +114,8 @@ def changes(call):
         **{name: other(name) for name in ("cos", "sin", "table", "angles", "frequencies")},
         "matrices": other("matrices", (ROWS, 4, 2, 2)),
         "scale": 0.5,
+        "check_columns": False,
+        "dependent_launch": False,
         "conjugate": not given["conjugate"],
         "rounding": "stepwise",
         "interleaved": not given["interleaved"],

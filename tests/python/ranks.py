@@ -57,6 +57,26 @@ def check_calls(mesh):
                 assert_same(part.full_tensor(), apply(x, **options))
 
 
+def check_empty_shards(mesh):
+    """Of one sample, token or head, the second rank has nothing."""
+    for dim, placing in itertools.product(range(3), (0, 2)):
+        options = placings()[placing]
+        x = torch.randn(B, S, H, D).narrow(dim, 0, 1).clone().requires_grad_()
+        if "positions" in options and dim < 2:
+            options["positions"] = options["positions"].narrow(dim, 0, 1)
+        for more in [{"pairing": "interleaved_to_half"}, {"norm": "per_head"}]:
+            part, expected = (
+                distribute_tensor(x, mesh, (Shard(dim), WHOLE)),
+                apply(x, **options, **more),
+            )
+            y = apply(part, **options, **more)
+            assert_same(y.full_tensor(), expected)
+            (ours,) = torch.autograd.grad(y, part, y.detach().cos())
+            assert_same(
+                ours.full_tensor(), *torch.autograd.grad(expected, x, expected.detach().cos())
+            )
+
+
 def check_sharded_options(mesh):
     x, angles, ids = torch.randn(B, S, H, D), torch.randn(B, S, D // 2), torch.randint(S, (B, S))
     part, rows, own_ids = (distribute_tensor(t, mesh, (BATCH, TOKENS)) for t in (x, angles, ids))
@@ -135,6 +155,7 @@ def main(rank, store):
     torch.manual_seed(0)
     for check in (
         check_calls,
+        check_empty_shards,
         check_sharded_options,
         check_models,
         check_a_patched_layer_on_dtensors,

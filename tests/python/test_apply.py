@@ -38,7 +38,7 @@ def test_paged_fp8_cache_is_written_in_the_launch_that_rotates_q(device):
         norm_weight=weight,
         out=(q, *caches),
         out_scale=(None, 0.25, torch.tensor(2.0, device=device)),
-        slots=torch.tensor([9, -1, 0, 12, 5], device=device),
+        slots=torch.tensor([9, -1, 0, -12, 5], device=device),
         to_slots=(False, True, True),
     )
     assert engine_calls() == before + 1

@@ -69,7 +69,7 @@ def test_results_have_the_memory_order_of_the_originals():
 def test_in_place_functions_return_what_the_originals_do():
     qkv, q = torch.ones(2, 4, 3, 2, 8), torch.ones(4, 2, 8)
     assert flash_attn.apply_rotary_emb_qkv_(qkv, COS, COS) is qkv
-    assert flash_attn.apply_rotary(q, COS, COS, inplace=True) is q
+    assert flash_attn.apply_rotary(x := q[None], COS, COS, inplace=True) is x
     assert lightllm.rotary_embedding_fwd(q, COS, COS) is None
     assert flashinfer.apply_rope_pos_ids_inplace(q, q.clone(), IDS) is None
 
@@ -114,7 +114,7 @@ def test_a_faulty_table_for_k_leaves_q_unwritten(faulty):
         ("pass max_seqlen", flash_attn.RotaryEmbedding(8), (X, X, IDS[:2])),
         ("rope_scale is 0", flashinfer.apply_llama31_rope_pos_ids, (X[0], X[1], IDS, 8, False, 0)),
         ("both 4", flashinfer.apply_llama31_rope_pos_ids, (X[0], X[1], IDS, 8, False, 8, 5e5, 4)),
-        ("6 columns", liger.liger_rotary_pos_emb, (X, X, X[0, 0, :, :6], X[0, 0, :, :6])),
+        ("rotary_dim 8 makes 4", liger.liger_rotary_pos_emb_gpt_oss, (X, X, *X[0, :2, :, :3])),
         (
             "factor is 0",
             sglang.fused_qk_norm_rope,
@@ -122,7 +122,7 @@ def test_a_faulty_table_for_k_leaves_q_unwritten(faulty):
         ),
         ("both or neither", vllm.rotary_embedding_out, (IDS, X[0], X[1], X[0], None, 8, COS, True)),
         (
-            "query_out has",
+            "1 heads and its input",
             vllm.rotary_embedding_out,
             (IDS, X[0], None, X[1, :, :1], None, 8, COS, True),
         ),
@@ -259,7 +259,7 @@ def test_a_faulty_k_of_another_length_leaves_q_unwritten(message, faulty):
     assert (q == 1).all()
 
 
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("lengths", [(3, 5), (5, 3), (1, 5)])
 @pytest.mark.parametrize("tokens_first", [False, True])
 def test_comfy_gives_q_and_k_of_two_lengths_one_call(rows, lengths, tokens_first, device):
@@ -274,7 +274,7 @@ def test_comfy_gives_q_and_k_of_two_lengths_one_call(rows, lengths, tokens_first
     for x, y, length in zip(tensors, results, lengths, strict=True):
         own = matrices.narrow(1 if tokens_first else 2, 0, min(rows, length))
         assert_within_bound(y, rotate_by_matrices(x.double(), own))
-        assert torch.equal(y, comfy.apply_rope1(x, matrices))
+        assert torch.equal(y, comfy.apply_rope1(x, own))
 
 
 @pytest.mark.parametrize(
@@ -304,10 +304,47 @@ def test_liger_takes_the_tables_and_calls_of_other_models():
     angles, x = angle_table(4, 4), torch.randn(2, 4, 3, 8)
     cos, sin, expected = angles.cos()[None], angles.sin()[None], rotate(x.double(), angles)
     for last in [(2,), (IDS[None], 2)]:
-        assert_within_bound(liger.liger_rotary_pos_emb(x, x, cos, sin, *last)[0], expected)
+        y, _ = liger.liger_rotary_pos_emb(x, x, cos, sin, *last, rotary_dim=8)
+        assert_within_bound(y, expected)
+    heads_first = x.transpose(1, 2)
+    y, _ = liger.liger_rotary_pos_emb_gpt_oss(heads_first, heads_first, cos, sin)
+    assert_within_bound(y.transpose(1, 2), expected)
+    odd, tables = x[..., :7], [table.repeat(1, 1, 2)[..., :7] for table in (cos, sin)]
+    y, _ = liger.liger_rotary_pos_emb(odd, odd, *tables, 2)
+    assert_within_bound(y, rotate(odd.double(), angles[:, :3]))
+    for pairs in (2, 3):  # A table's width is the rotation's.
+        tables = [table[..., :pairs].repeat(1, 1, 2) for table in (cos, sin)]
+        y, _ = liger.liger_rotary_pos_emb(x, x, *tables, 2)
+        assert_within_bound(y, rotate(x.double(), angles[:, :pairs]))
     real = torch.rand(4, 1, 4)
     scaled, _ = liger.liger_llama4_vision_rotary_pos_emb(x, x, real)
     assert_within_bound(scaled, x.double() * real.repeat_interleave(2, -1))
+
+
+def test_the_flash_attn_module_survives_from_pretrained(tmp_path):
+    library = pytest.importorskip("transformers")
+
+    class Encoder(library.PreTrainedModel):
+        config_class = library.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.norm = torch.nn.LayerNorm(2)
+            self.rotary = flash_attn.RotaryEmbedding(8, 50, scale_base=16)
+            self.post_init()
+
+    saved, qkv = Encoder(library.PretrainedConfig()), torch.randn(1, 5, 3, 2, 8)
+    saved.save_pretrained(tmp_path)
+    torch.use_deterministic_algorithms(True)  # It fills new memory with NaN.
+    try:
+        loaded = Encoder.from_pretrained(tmp_path)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(loaded.rotary(qkv.clone()), saved.rotary(qkv.clone()))
+    loaded.rotary.register_buffer("inv_freq", torch.zeros(4))
+    loaded.rotary.scale_base = None
+    loaded.rotary._update_cos_sin_cache(9)
+    assert not loaded.rotary._sin_cached.any()
 
 
 @pytest.mark.parametrize("scale_base", [None, 16])

@@ -57,7 +57,8 @@ def test_flashinfer_appends_to_the_pages_of_each_sequence(device, run, form):
     widths = (32, 16) if latent else (48, 48)
     caches = [blank(5, *page, width, dtype=E4M3, device=device) for width in widths]
     table = step.indices(3, 0, 4), step.indices(0, 2, 3)
-    places = step.indices(0, 0, 1, 1, -1), step.indices(3, 4, 0, 2, 1)
+    # Both may go on after the tokens.
+    places = step.indices(0, 0, 1, 1, -1, 9), step.indices(3, 4, 0, 2, 99, 99)
 
     def call(first, second):
         return flashinfer.rope_quantize_fp8_append_paged_kv_cache(

@@ -94,10 +94,10 @@ def test_far_positions_are_not_rounded_under_autocast(device):
     assert_within_bound(y, rotate(x.double(), ids[:, None] * frequencies, True), 2.0**-19)
 
 
-def test_ids_outside_the_table_pass_through(device):
-    ids = torch.tensor([0, 3, 4, -1, 2**32 + 1], device=device)
+def test_an_id_of_minus_one_passes_through(device):
+    ids = torch.tensor([0, 3, -1], device=device)
     table = polar(angle_table(4, 1, device))
-    assert_at(apply(probe(5, 1, device=device), table=table, positions=ids), [0, 3, 0, 0, 0])
+    assert_at(apply(probe(3, 1, device=device), table=table, positions=ids), [0, 3, 0])
 
 
 def test_tokens_after_the_last_sequence_pass_through(device):

@@ -120,7 +120,7 @@ def test_tuning_leaves_nothing_in_pytorch_s_pool(run_python):
     )
 
 
-def test_with_dependent_launch_off_a_successor_need_not_wait(run_python):
+def test_a_successor_need_not_wait_unless_the_early_trigger_is_on(run_python):
     pytest.importorskip("triton")
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs sm_90 or later")
@@ -129,26 +129,37 @@ def test_with_dependent_launch_off_a_successor_need_not_wait(run_python):
         import triton
         import triton.language as tl
         import rope_jit
+        from rope_jit.compat import flashinfer
 
         @triton.jit
-        def read_without_waiting(source, target):
-            tl.store(target, tl.load(source))
+        def copy_backwards_without_waiting(source, target):
+            places = (tl.num_programs(0) - 1 - tl.program_id(0)) * 1024 + tl.arange(0, 1024)
+            tl.store(target + places, tl.load(source + places))
 
-        x, angles = torch.ones(1, 8192, 16, 128, device="cuda"), torch.ones(8192, 64, device="cuda")
-        y, seen = torch.zeros_like(x), torch.zeros(100, 4, device="cuda")
-        last, graph = y.view(-1)[-1:], torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            rope_jit.apply(x, angles=angles, out=y)
-        graph.replay()
-        assert abs(last.item() - 1.381773) < 1e-5  # cos 1 + sin 1
+        def stale_runs(rotate, y):
+            seen, stale = torch.empty_like(y), 0
+            for _ in range(100):
+                y.zero_()
+                torch.cuda._sleep(1_000_000)  # Both kernels are queued before either starts.
+                rotate()
+                copy_backwards_without_waiting[(y.numel() // 1024,)](y, seen, launch_pdl=True)
+                stale += not torch.equal(seen, y)
+            assert y.any()
+            return stale
 
-        for place in seen:
-            y.zero_()
-            torch.cuda._sleep(2_000_000)  # So that both kernels are queued before either starts.
-            rope_jit.apply(x, angles=angles, out=y)
-            read_without_waiting[(1,)](last, place, launch_pdl=True)
-        print(int((seen[:, 0] != last).sum()))
+        counts = [0, 0]
+        for tokens in (64, 1024, 16384):
+            q = torch.ones(tokens, 32, 128, device="cuda", dtype=torch.bfloat16)
+            table, ids = torch.ones(tokens, 128, device="cuda"), torch.arange(tokens, device="cuda")
+            y, y8 = torch.empty_like(q), torch.empty_like(q, dtype=torch.uint8)
+            counts[0] += stale_runs(lambda: rope_jit.apply(q, table=table, positions=ids, out=y), y)
+            inputs = q, q[:, :1], None, None, table, ids
+            options = {"q_rope_out": y8.view(torch.float8_e4m3fn), "enable_pdl": False}
+            counts[1] += stale_runs(lambda: flashinfer.rope_quantize_fp8(*inputs, **options), y8)
+        print(*counts)
         """
-    assert int(run_python(source, ROPE_JIT_PDL="off").stdout) == 0
-    if int(run_python(source, ROPE_JIT_PDL="on").stdout) == 0:
-        pytest.skip("the successor reads nothing stale here with dependent launch on, either")
+    assert run_python(source).stdout.split() == ["0", "0"]
+    triggered, without_pdl = run_python(source, ROPE_JIT_EARLY_TRIGGER="on").stdout.split()
+    assert without_pdl == "0"
+    if triggered == "0":
+        pytest.skip("the successor reads nothing stale here with the early trigger, either")

@@ -180,3 +180,23 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(run_python):
         assert os.waitpid(child, 0)[1] == 0
         """
     )
+
+
+def test_a_new_thread_obeys_set_num_threads(run_python):
+    source = """
+        import os
+        from concurrent.futures import ThreadPoolExecutor
+        import torch
+        from rope_jit import apply
+
+        def count_started_threads():
+            before = len(os.listdir("/proc/self/task"))
+            apply(x, angles=angles)
+            return len(os.listdir("/proc/self/task")) - before
+
+        x, angles = torch.ones(1, 1024, 32, 128), torch.ones(1024, 64)
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            print(ThreadPoolExecutor(1).submit(count_started_threads).result())
+        """
+    assert run_python(source, OMP_NUM_THREADS="8").stdout.split() == ["0", "2"]

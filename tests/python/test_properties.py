@@ -5,7 +5,6 @@ ROPE_JIT_TEST_SEEDS sets how many calls are drawn.
 
 import os
 import random
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import pytest
 import torch
 
 from random_calls import FP8, changes, random_call
-from rope_jit import RopeWarning, _warnings, apply
+from rope_jit import apply
 from rope_jit._options import Options, map_values
 
 SEEDS = range(int(os.environ.get("ROPE_JIT_TEST_SEEDS", "60")))
@@ -21,6 +20,7 @@ MANUAL = " ".join((Path(__file__).parents[2] / "docs/python.md").read_text().spl
 
 # For each option that may have no effect: when, and where the manual says so.
 ONE_AXIS = (lambda given: "split" not in given, "`split` and `round_robin` change nothing")
+NO_RESULT = (lambda given: True, "`check_columns` and `dependent_launch` change no result")
 NO_EFFECT = {
     "rounding": (
         lambda given: "out" in given or "out_dtype" in given or given["dtype"] is torch.float32,
@@ -29,6 +29,8 @@ NO_EFFECT = {
     "split": ONE_AXIS,
     "round_robin": ONE_AXIS,
     "fused": (lambda given: "rotate" not in given, "`fused` changes nothing"),
+    "check_columns": NO_RESULT,
+    "dependent_launch": NO_RESULT,
 }
 
 # What a wrong type or a slip of the hand can put into any option.
@@ -36,11 +38,10 @@ MISTAKES = ["False", -1, 2.5, (), (1, 2, 3, 4, 5), torch.ones(3), torch.float64,
 
 
 class Outcome(NamedTuple):
-    """The outputs, then all that the call was given; or the error. And what it warned of."""
+    """The outputs, then all that the call was given; or the error."""
 
     tensors: list
     error: Exception | None
-    warned: set
     gradients: tuple = ()
 
     def same_tensors(self, other):
@@ -56,19 +57,15 @@ def run(call, function=apply, recorded=False):
     options = map_values(call.options, lambda v: v.clone() if torch.is_tensor(v) else v)
     out = options.get("out")
     given = tensors + [y for y in (out if isinstance(out, list) else ()) if torch.is_tensor(y)]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        _warnings._given.clear()
-        try:
-            result = function(*tensors, **options)
-        except (ValueError, TypeError, RuntimeError) as error:
-            return Outcome(given, error, set())
-        outputs = list(result) if isinstance(result, tuple) else [result]
-        gradients = ()
-        if recorded:
-            gradients = torch.autograd.grad(outputs, leaves, [y.detach() for y in outputs])
-    warned = {str(found.message) for found in caught if found.category is RopeWarning}
-    return Outcome(outputs + given, None, warned, gradients)
+    try:
+        result = function(*tensors, **options)
+    except (ValueError, TypeError, RuntimeError) as error:
+        return Outcome(given, error)
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    gradients = ()
+    if recorded:
+        gradients = torch.autograd.grad(outputs, leaves, [y.detach() for y in outputs])
+    return Outcome(outputs + given, None, gradients)
 
 
 def compiled(fullgraph):
@@ -91,7 +88,6 @@ def has_gradient(call):
 def assert_agree(eager, other, call):
     assert (other.error is None) == (eager.error is None), (eager.error, other.error, call.options)
     assert other.same_tensors(eager), call.options
-    assert other.warned == eager.warned
 
 
 def wrong_and_changed_calls(call, draw):
@@ -101,14 +97,14 @@ def wrong_and_changed_calls(call, draw):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_changed_option_changes_the_result_or_is_refused_or_named(seed):
+def test_a_changed_option_changes_the_result_or_is_refused(seed):
     call = random_call(seed)
     before = run(call)
-    assert (before.error, before.warned) == (None, set())
+    assert before.error is None
     assert changes(call).keys() == Options.__annotations__.keys()
     for name, value in changes(call).items():
         after = run(call.with_option(name, value))
-        if after.error or not after.same_tensors(before) or name in str(after.warned):
+        if after.error or not after.same_tensors(before):
             continue
         assert name in NO_EFFECT, (name, call.options)
         applies, words = NO_EFFECT[name]

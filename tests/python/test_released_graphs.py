@@ -1,8 +1,11 @@
 """An exported graph names an operator and holds its arguments, so both keep their meaning."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
+from oracle import angle_table, assert_within_bound, ladder, rotate
 from rope_jit import apply
 
 OPTIONS = "Tensor[] operands, SymInt[] ints, float[] floats, str form"
@@ -31,3 +34,16 @@ def test_a_form_of_the_first_release_means_the_same():
     norm = {"norm": "per_head", "norm_weight": (weight, None), "norm_eps": 0.5}
     options = {"offset": 5, "interleaved": True, "out_dtype": torch.float16}
     torch.testing.assert_close(tuple(found), apply(q, k, cos=cos, sin=sin, **norm, **options))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="PyTorch 2.11 wrote the file")
+def test_a_graph_that_version_0_2_exported_gives_the_same_results():
+    """It holds hints, a rotary_dim of 0, an unused norm_eps and heads that `out` alone repeats."""
+    graph = torch.export.load(Path(__file__).parents[1] / "formats/release-0.2.0.pt2").module()
+    q, k, wide = torch.randn(1, 3, 4, 8), torch.randn(1, 3, 2, 8), torch.zeros(1, 3, 4, 8)
+    angles, ids = angle_table(3, 4), torch.tensor([2, 0, 1])
+    cos, sin = (table.repeat(1, 2).float() for table in (angles.cos(), angles.sin()))
+    found = (*graph(q, k, cos, sin, ids, wide), wide)
+    calls = [(q, angles), (k, angles), (q, angles[ids]), (q, torch.arange(3)[:, None] * ladder(4))]
+    for y, (x, own) in zip(found, [*calls, (k.repeat_interleave(2, 2), angles)], strict=True):
+        assert_within_bound(y, rotate(x.double(), own), 2.0**-19)

@@ -21,7 +21,6 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore::rope_jit.RopeWarning")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_formula_computes_what_the_engine_does(seed):
     valid = random_call(seed)

@@ -8,12 +8,10 @@ from rope_jit import _native, _options
 
 DOCS = Path(__file__).parents[2] / "docs"
 KEYWORDS = {keyword: tensors for keyword, tensors, _ in _native.words() if keyword}
-PUBLIC = {keyword for keyword in KEYWORDS if not keyword.startswith("_")}
 
 
 def test_options_has_the_keywords_of_the_table():
-    assert set(_options.Options.__annotations__) == PUBLIC
-    assert set(KEYWORDS) == _options.NAMES
+    assert set(_options.Options.__annotations__) == set(KEYWORDS)
 
 
 def test_both_agree_on_what_may_hold_tensors():
@@ -24,14 +22,14 @@ def test_both_agree_on_what_may_hold_tensors():
 def test_the_docstring_explains_each_keyword_and_no_other():
     options = rope_jit.apply.__doc__.split("Returns:")[0]
     heads = re.findall(r"^ +([a-z0-9_*, ]+): ", options, re.MULTILINE)
-    assert set(re.findall(r"\w+", " ".join(heads))) == PUBLIC
+    assert set(re.findall(r"\w+", " ".join(heads))) == set(KEYWORDS)
 
 
 def test_the_manual_has_a_row_for_each_keyword_and_no_other():
     page = (DOCS / "python.md").read_text(encoding="utf-8")
     tables = re.findall(r"^\| Option \|.*?\n\n", page, re.MULTILINE | re.DOTALL)
     cells = re.findall(r"^\| (`.*?) \|", "".join(tables), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == PUBLIC
+    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(KEYWORDS)
 
 
 def test_the_manual_has_each_flag():

@@ -57,8 +57,9 @@ TEST_F(Buffers, NoneOfTheCallersReachesATuningTrial) {
     const Rehearsal rehearsal(stream, problem, MemoryOrder::bshd);
     const Problem& trial = rehearsal.at(0);
     for (const Task& task : trial.tasks) EXPECT_FALSE(points_into(task, sample));
-    EXPECT_FALSE(points_into(trial.table, sample) || points_into(trial.placement, sample) ||
-                 points_into(trial.slots, sample));
+    EXPECT_FALSE(points_into(trial.table, sample));
+    for (const IndexView& index : {trial.placement.indices, trial.placement.offsets, trial.slots})
+      EXPECT_FALSE(points_into(index, sample));
   });
 }
 

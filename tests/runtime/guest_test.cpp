@@ -51,14 +51,40 @@ TEST_F(Guest, WithoutMemoryPoolsCallsAreUntunedAndMeasuringWorks) {
   EXPECT_EQ(tally.live_allocations, 0);
 }
 
-TEST_F(Guest, DependentLaunchOffFencesEachCallAndNeedsNoOtherKernel) {
-  run_new_engine();
-  launches.clear();
-  options.dependent_launch = options.compile = false;
-  EXPECT_EQ(run_new_engine().launches, 1);
-  ASSERT_EQ(launches.size(), 2);
-  EXPECT_EQ(launches[1].kernel, "rope_fence");
-  EXPECT_EQ(dependent_launches(), 0);
+TEST_F(Guest, OnlyTheSettingLetsASuccessorStartEarlyAndAllShareAKernel) {
+  const auto launched = [&](bool allowed_by_call) {
+    Engine engine = new_engine();
+    Probe probe;
+    probe.call.dependent_launch = allowed_by_call;
+    EXPECT_TRUE(probe.run(engine));
+    return std::pair(launches.back().dependent, launches.back().early_trigger);
+  };
+  EXPECT_EQ(launched(true), std::pair(true, false));
+  options.compile = false;
+  options.early_trigger = true;
+  EXPECT_EQ(launched(true), std::pair(true, true));
+  EXPECT_EQ(launched(false), std::pair(false, false));
+  options.dependent_launch = false;
+  EXPECT_EQ(launched(true), std::pair(false, false));
+}
+
+TEST_F(Guest, OfSeveralLaunchesOnlyTheLastHoldsItsSuccessorBack) {
+  script.execute = options.tune = false;
+  Engine engine = new_engine();
+  const Driver& driver = engine.gpu_side().driver;
+  const CurrentGpu current(driver, driver.gpu(0));
+  const WorkStream stream(driver);
+  for (const char* name : {"qwen3-norm-backward", "sequence-scales"}) {
+    Workload workload = workload_named(name);
+    workload.tokens = 2;
+    workload.table_rows = 0;
+    const Sample sample(workload);
+    launches.clear();
+    engine.run(Staging(stream, sample, 0).invocation().problem(), stream.get());
+    ASSERT_GT(launches.size(), 1) << name;
+    for (const fake_cuda::LaunchRecord& launch : launches)
+      EXPECT_EQ(launch.early_trigger, &launch != &launches.back()) << name;
+  }
 }
 
 TEST_F(Guest, TuningWithDependentLaunchOffDoesNotSwitchItOffForOthers) {
@@ -68,13 +94,6 @@ TEST_F(Guest, TuningWithDependentLaunchOffDoesNotSwitchItOffForOthers) {
   options.dependent_launch = true;
   EXPECT_EQ(run_new_engine().tunings, 0);
   EXPECT_TRUE(launches.back().dependent);
-}
-
-TEST_F(Guest, GpuWithoutDependentLaunchNeedsNoFence) {
-  script.architectures = {80};
-  options.dependent_launch = options.tune = false;
-  run_new_engine();
-  EXPECT_EQ(launches.size(), 1);
 }
 
 TEST_F(Guest, GraphsGetDependentLaunchesFromCuda12Point3On) {

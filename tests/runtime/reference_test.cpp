@@ -106,8 +106,8 @@ TEST_F(HostReference, EveryFormOfCoefficients) {
 }
 
 TEST_F(HostReference, SequencesShardsAndRanges) {
-  EXPECT_EQ(rows_used(2, 2, 1, {.positions = Linear{1, integers({2}, {3, 14})}}),
-            (Floats{4, 5, 15, -1}));
+  EXPECT_EQ(rows_used(2, 2, 1, {.positions = Linear{1, integers({2}, {3, -2})}}),
+            (Floats{4, 5, -1, 0}));
   EXPECT_EQ(rows_used(1, 4, 1, {.shard = {.context_size = 3, .context_rank = 1}}),
             (Floats{2, 3, 8, 9}));
   EXPECT_EQ(rows_used(1, 5, 1, {.token_range = {2, 4}}), (Floats{-1, -1, 0, 1, -1}));
@@ -137,9 +137,11 @@ TEST_F(HostReference, HeadsAreRepeatedAndSummed) {
   const Coefficients twice = packed_table(tensor({1, 2}, {2, 0}));
   const Tensor wide = tensor({1, 4, 2}, Floats(8));
   const Tensor narrow = tensor({1, 2, 2}, {1, 2, 3, 4});
-  runtime.apply({.tensors = {{narrow, wide}}, .coefficients = twice});
+  const Call call{.tensors = {{.input = narrow, .output = wide, .out_heads = 4}},
+                  .coefficients = twice};
+  runtime.apply(call);
   EXPECT_EQ(values_of(wide, 8), (Floats{2, 4, 2, 4, 6, 8, 6, 8}));
-  runtime.backward({.tensors = {{narrow, wide}}, .coefficients = twice}, {{wide, narrow}});
+  runtime.backward(call, {{wide, narrow}});
   EXPECT_EQ(values_of(narrow, 4), (Floats{8, 16, 24, 32}));
 }
 

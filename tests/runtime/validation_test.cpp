@@ -54,7 +54,8 @@ TEST_F(Validation, ShapesMustAgree) {
   EXPECT_TRUE(refused([](Call& c) { c.tensors[0].output = {}; }, {"tensors[0].output is missing"}));
   EXPECT_TRUE(refused([](Call& c) { c.tensors[0].output.shape[1] = 5; },
                       {"tensors[0].output", "5 tokens"}));
-  EXPECT_TRUE(refused([](Call& c) { c.tensors[0].output.shape[2] = 4; }, {"4 heads", "multiple"}));
+  EXPECT_TRUE(refused([](Call& c) { c.tensors[0].out_heads = c.tensors[0].output.shape[2] = 4; },
+                      {"4 heads", "multiple"}));
   EXPECT_TRUE(refused([](Call& c) { c.tensors[0].input.shape[3] = 2048; }, {"head_dim", "1024"}));
   EXPECT_TRUE(refused([](Call& c) { c.tensors[0].input.shape = {24, 64}; }, {"[24, 64]"}));
   EXPECT_TRUE(
@@ -97,9 +98,28 @@ TEST_F(Validation, VisiblePositionsMustLieInTheTable) {
       c.split = {16, 16};
     };
   };
-  EXPECT_TRUE(refused(on_grid({{1, 5}}), {"4 rows", "needs 5"}));
+  EXPECT_TRUE(refused(on_grid({{1, 4}, {0, 1}}), {"4 rows", "needs 5"}));
   EXPECT_TRUE(refused(on_grid({{2, -2}}), {"size -2"}));
   EXPECT_TRUE(refused(on_grid({{1, 2, 2}}), {"grid has 3 axes", "split has 2"}));
+}
+
+TEST_F(Validation, SecondReadingsAreRefusedWithTheWayToChoose) {
+  EXPECT_TRUE(refused([](Call& c) { c.tensors[0].output.shape[2] = 1; }, {"out_heads=1"}));
+  EXPECT_TRUE(refused([](Call& c) { c.tensors[0].out_heads = 6; }, {"out_heads is 6", "3 heads"}));
+  EXPECT_TRUE(refused([](Call& c) { c.norm.epsilon = 0.1; }, {"epsilon", "scope is none"}));
+  EXPECT_TRUE(refused([](Call& c) { c.norm = {NormScope::per_head, 0.1, 1.0}; }, {"norm_weight"}));
+  EXPECT_TRUE(refused(
+      [](Call& c) {
+        c.tensors[0].input.shape = c.tensors[0].output.shape = {3, 4, 64};
+        c.layout = Layout::bhsd;
+      },
+      {"[3, 4, 64]", "[H, S, D]", "[T, H, D]"}));
+  valid.positions = Grid{{2, 4}};
+  valid.split = {2, 30};
+  EXPECT_TRUE(refused([](Call& c) { c.axis_order = AxisOrder::round_robin; }, {"[16, 16]"}));
+  EXPECT_TRUE(refused([](Call&) {}, {"8 cells", "4 tokens", "Shard::partial"}));
+  valid.shard.partial = true;
+  EXPECT_NO_THROW(runtime.apply(valid));
 }
 
 TEST_F(Validation, PositionArgumentsMustFitTheCall) {

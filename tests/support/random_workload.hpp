@@ -2,13 +2,26 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <numeric>
 #include <random>
 #include <vector>
 
+#include "base/axes.hpp"
+#include "base/text.hpp"
 #include "measure/workload.hpp"
 
 namespace ropejit::test {
+
+inline std::uint32_t count_seeds() {
+  const char* chosen = std::getenv("ROPE_JIT_TEST_SEEDS");
+  return parse_integer<std::uint32_t>(chosen != nullptr ? chosen : "").value_or(32);
+}
+
+/// Tests that draw the same seed then share its kernel, which is slow to compile.
+inline Knobs knobs_of(std::uint32_t seed) {
+  return {static_cast<std::uint8_t>(1 + seed / 4 % 4), static_cast<CacheHints>(seed / 3 % 4)};
+}
 
 /// A small workload with every option drawn at random.
 class RandomWorkload {
@@ -73,6 +86,9 @@ class RandomWorkload {
       pairs -= op_.split[a];
     }
     op_.split[0] = pairs;
+    if (op_.axis_order != AxisOrder::round_robin) return;
+    const PerAxis wanted(op_.split.begin(), op_.split.begin() + op_.axes);
+    std::ranges::copy(pairs_dealt(wanted, channels_.pairs()), op_.split.begin());
   }
 
   void draw_table() {

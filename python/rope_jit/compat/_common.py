@@ -1,5 +1,7 @@
 """What several drop-ins need."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,19 @@ def uploaded(table: Tensor, name: str, x: Tensor) -> Tensor:
             f"{name} is on the CPU, and a CUDA graph cannot upload it; move it to {x.device} first"
         )
     return table.to(x.device)
+
+
+def refuse_rows(rows: int, x: Tensor, dim: int, other_layout: str) -> NoReturn:
+    """Refuse a table that lacks one row for each token, which `x` has in dimension `dim`."""
+    raise ValueError(
+        f"the table has {rows} rows, but a tensor {list(x.shape)} is read as {x.shape[dim]} "
+        f"tokens; pass one row for each, or {other_layout} if its tokens and heads are swapped"
+    )
+
+
+def refuse_rank(x: Tensor, name: str, dims: str) -> NoReturn:
+    """Refuse an `x` that lacks one dimension for each letter, which the engine would misread."""
+    raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{', '.join(dims)}]")
 
 
 def flat_head_dim(x: Tensor, positions: Tensor, head_size: int) -> int | None:

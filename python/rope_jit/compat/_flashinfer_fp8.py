@@ -58,7 +58,7 @@ def rope_quantize_fp8(
         (q_nope, q_nope_out, False, of_q, False),
         (_with_heads(k_nope), _with_heads(k_nope_out), False, of_k, False),
     ]
-    _run(parts, cos_sin_cache, pos_ids, is_neox, {})
+    _run(parts, cos_sin_cache, pos_ids, is_neox, {"dependent_launch": enable_pdl})
     return q_rope_out, k_rope_out, q_nope_out, k_nope_out
 
 
@@ -156,7 +156,11 @@ def rope_quantize_fp8_append_paged_kv_cache(
     ]
     if v is not None:
         parts.append((v, second, False, of_k, True))
+    tokens = q_rope.shape[0]
+    if positions.shape[0] > tokens or batch_indices.shape[0] > tokens:
+        positions, batch_indices = positions[:tokens], batch_indices[:tokens]
     options: Options = {
+        "dependent_launch": enable_pdl,
         "slots": positions,
         "page_table": kv_indices,
         "page_bounds": kv_indptr,

@@ -93,5 +93,7 @@ class _Split(torch.autograd.Function):
         freqs, k_freqs, offset = ctx.saved_tensors
         grad = dq.new_empty(ctx.shape)
         shared = {**ctx.options, "offset": offset, "conjugate": True}
-        _rotate((dq, dk, dv), freqs, k_freqs, shared, {"out": _parts(grad)})
+        groups, members = ctx.shape[2:4]
+        each = {"out": _parts(grad), "out_heads": (groups * (members - 2), groups, groups)}
+        _rotate((dq, dk, dv), freqs, k_freqs, shared, each)
         return grad, None, None, None, None, None, None

@@ -10,7 +10,8 @@ from torch import Size, Tensor
 
 from rope_jit._apply import dispatch
 from rope_jit._operators import check_shapes
-from rope_jit._options import HintedOptions, for_each
+from rope_jit._options import Options, for_each
+from rope_jit.compat._common import refuse_rows
 
 __all__ = [
     "apply_rope",
@@ -81,7 +82,7 @@ def rms_rope(
     epsilon: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """Apply an RMSNorm per head with weights [D], then rotate. `k_scale` defaults to `q_scale`."""
-    options: HintedOptions = {"interleaved": True}
+    options: Options = {"interleaved": True}
     return _two(q, k, freqs_cis, _with_norm(options, epsilon, q_scale, k_scale))
 
 
@@ -94,19 +95,19 @@ def rms_rope_(
     epsilon: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """Do what `rms_rope` does, in place."""
-    options: HintedOptions = {"interleaved": True, "inplace": True}
+    options: Options = {"interleaved": True, "inplace": True}
     return _two(q, k, freqs_cis, _with_norm(options, epsilon, q_scale, k_scale))
 
 
 def rms_rope1(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> Tensor:
     """Do what `rms_rope` does, for one tensor."""
-    options: HintedOptions = {"interleaved": True}
+    options: Options = {"interleaved": True}
     return _one(x, freqs_cis, _with_norm(options, epsilon, scale))
 
 
 def rms_rope1_(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> Tensor:
     """Do what `rms_rope1` does, in place."""
-    options: HintedOptions = {"interleaved": True, "inplace": True}
+    options: Options = {"interleaved": True, "inplace": True}
     return _one(x, freqs_cis, _with_norm(options, epsilon, scale))
 
 
@@ -120,7 +121,7 @@ def rms_rope_split_half(
     rot_dim: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Do what `rms_rope` does in half-split pairs of the first `rot_dim` channels, or of all."""
-    options: HintedOptions = {"rotary_dim": rot_dim or q.shape[-1]}
+    options: Options = {"rotary_dim": rot_dim or q.shape[-1]}
     return _two(q, k, freqs_cis, _with_norm(options, epsilon, q_scale, k_scale))
 
 
@@ -134,7 +135,7 @@ def rms_rope_split_half_(
     rot_dim: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Do what `rms_rope_split_half` does, in place."""
-    options: HintedOptions = {"rotary_dim": rot_dim or q.shape[-1], "inplace": True}
+    options: Options = {"rotary_dim": rot_dim or q.shape[-1], "inplace": True}
     return _two(q, k, freqs_cis, _with_norm(options, epsilon, q_scale, k_scale))
 
 
@@ -142,7 +143,7 @@ def rms_rope_split_half1(
     x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6
 ) -> Tensor:
     """Do what `rms_rope_split_half` does, for one tensor."""
-    options: HintedOptions = {"rotary_dim": x.shape[-1]}
+    options: Options = {"rotary_dim": x.shape[-1]}
     return _one(x, freqs_cis, _with_norm(options, epsilon, scale))
 
 
@@ -150,11 +151,11 @@ def rms_rope_split_half1_(
     x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6
 ) -> Tensor:
     """Do what `rms_rope_split_half1` does, in place."""
-    options: HintedOptions = {"rotary_dim": x.shape[-1], "inplace": True}
+    options: Options = {"rotary_dim": x.shape[-1], "inplace": True}
     return _one(x, freqs_cis, _with_norm(options, epsilon, scale))
 
 
-def _with_norm(options: HintedOptions, epsilon: float, *scales: Tensor | None) -> HintedOptions:
+def _with_norm(options: Options, epsilon: float, *scales: Tensor | None) -> Options:
     # The engine reads weights densely. NumPy's arrays come here too.
     dense = [w.contiguous() if isinstance(w, Tensor) else w for w in scales]
     options["norm"] = "per_head"
@@ -163,13 +164,13 @@ def _with_norm(options: HintedOptions, epsilon: float, *scales: Tensor | None) -
     return options
 
 
-def _one(x: Tensor, freqs_cis: Tensor, options: HintedOptions) -> Tensor:
-    return dispatch((x,), _with_table(options, x.shape, freqs_cis))[0]
+def _one(x: Tensor, freqs_cis: Tensor, options: Options) -> Tensor:
+    return dispatch((x,), _with_table(options, x, freqs_cis))[0]
 
 
-def _two(q: Tensor, k: Tensor, freqs_cis: Tensor, options: HintedOptions) -> tuple[Tensor, Tensor]:
+def _two(q: Tensor, k: Tensor, freqs_cis: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     q_shape, k_shape = q.shape, k.shape
-    longest = q_shape
+    longest = q
     if q_shape != k_shape and len(q_shape) == len(k_shape) == 4:
         tokens_first = _has_tokens_first(q_shape, freqs_cis.shape)
         tokens = 1 if tokens_first else 2
@@ -181,18 +182,18 @@ def _two(q: Tensor, k: Tensor, freqs_cis: Tensor, options: HintedOptions) -> tup
             return _one_by_one(q, k, freqs_cis, options, k_is_longer)
         if uneven:
             options["token_offset"] = (0, 0)
-            longest = k_shape if k_is_longer else q_shape
+            longest = k if k_is_longer else q
     q, k = dispatch((q, k), _with_table(options, longest, freqs_cis))
     return q, k
 
 
 def _one_by_one(
-    q: Tensor, k: Tensor, freqs_cis: Tensor, options: HintedOptions, k_is_longer: bool
+    q: Tensor, k: Tensor, freqs_cis: Tensor, options: Options, k_is_longer: bool
 ) -> tuple[Tensor, Tensor]:
     """Serve tensors that differ in their batch or layout, which one launch cannot."""
     weights = for_each(options, "norm_weight", 2)
     calls = [
-        (x, _with_table({**options, "norm_weight": weight}, x.shape, freqs_cis))
+        (x, _with_table({**options, "norm_weight": weight}, x, freqs_cis))
         for x, weight in zip((q, k), weights, strict=True)
     ]
     # A fault must show before anything is written. The longer tensor would outrun the table first.
@@ -226,13 +227,19 @@ def _has_tokens_first(shape: Size, table: Size) -> bool:
     return table[-4] == 1 and shape[2] != 1
 
 
-def _with_table(options: HintedOptions, shape: Size, freqs_cis: Tensor) -> HintedOptions:
-    table = freqs_cis.shape
+def _with_table(options: Options, x: Tensor, freqs_cis: Tensor) -> Options:
+    shape, table = x.shape, freqs_cis.shape
     tokens_first = _has_tokens_first(shape, table)
     if tokens_first and shape[1] != 1 and (len(table) == 4 or table[-5] == 1):
         # A single row serves all tokens.
         freqs_cis = freqs_cis.expand(table[0] if len(table) == 6 else 1, shape[1], 1, *table[-3:])
+    elif len(table) == 6 or not tokens_first:
+        tokens = 1 if tokens_first else 2
+        rows = table[tokens - 6]
+        # The original cuts a long table in this form alone, and would also cut it to the heads.
+        is_cut = "interleaved" in options and not tokens_first and shape[2] != 1
+        if rows > shape[tokens] and (not is_cut or rows == shape[1]):
+            refuse_rows(rows, x, tokens, "freqs_cis.transpose(-4, -5)")
     options["matrices"] = freqs_cis
     options["layout"] = "bshd" if tokens_first else "bhsd"
-    options["_other_layout"] = "freqs_cis.transpose(-4, -5)"
     return options

@@ -10,6 +10,7 @@ from rope_jit._apply import dispatch
 from rope_jit._internals import base_of
 from rope_jit._operators import check_shapes
 from rope_jit._options import Options, flag
+from rope_jit.compat._common import refuse_rank
 
 __all__ = [
     "RotaryEmbedding",
@@ -33,6 +34,8 @@ def apply_rotary(
     conjugate: bool = False,
 ) -> Tensor:
     """Rotate `x` [B, S, H, D], or [T, H, D] with `cu_seqlens`. `max_seqlen` is not needed."""
+    if x.ndim != (4 if cu_seqlens is None else 3):
+        refuse_rank(x, "x", "BSHD" if cu_seqlens is None else "THD")
     options: Options = {
         "cos": cos,
         "sin": sin,
@@ -113,6 +116,8 @@ def apply_rotary_emb_kv_(
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
     """Rotate k in place in [B, S, 2, H, D]."""
+    if kv.ndim != 5:
+        refuse_rank(kv, "kv", "BS2HD")
     if kv.requires_grad and _is_of_leaf(kv):
         return _overwrite_leaf(apply_rotary_emb_kv_, kv, cos, sin, interleaved, seqlen_offsets)
     return _rotate_parts(kv, (1, 1), (True, False), cos, sin, interleaved, seqlen_offsets)
@@ -147,8 +152,13 @@ class RotaryEmbedding(torch.nn.Module):
         self.dim, self.base, self.scale_base = dim, float(base), scale_base
         self.interleaved = flag(interleaved, "interleaved")
         frequencies, decay = self._constants(device)
-        self.register_buffer("inv_freq", frequencies, persistent=False)
-        self.register_buffer("scale", None if scale_base is None else decay, persistent=False)
+        if frequencies.is_meta:
+            # Whoever loads the model gives its buffers memory, but values only to the stored ones.
+            self.inv_freq, decay = self._constants("cpu")
+            self.scale = None if scale_base is None else decay
+        else:
+            self.register_buffer("inv_freq", frequencies, persistent=False)
+            self.register_buffer("scale", None if scale_base is None else decay, persistent=False)
         self._seq_len_cached = 0
         self._cos_cached: Tensor | None = None
         self._sin_cached: Tensor | None = None
@@ -198,6 +208,12 @@ class RotaryEmbedding(torch.nn.Module):
         if cos_k is not None and sin_k is not None:
             cos, sin = cos_k, sin_k
         return q, apply_rotary_emb_kv_(kv, cos, sin, self.interleaved, seqlen_offset)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Let a subclass register constants of its own, wherever the module was built."""
+        if name in ("inv_freq", "scale"):
+            vars(self).pop(name, None)
+        super().register_buffer(name, tensor, persistent)
 
     def _constants(self, device: torch.device | str | int | None) -> tuple[Tensor, Tensor]:
         """Return each pair's frequency and xPos decay."""

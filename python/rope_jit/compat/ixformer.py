@@ -4,6 +4,7 @@ from torch import Tensor
 
 from rope_jit._apply import apply
 from rope_jit._options import flag
+from rope_jit.compat._common import refuse_rank
 from rope_jit.compat._groups import Order, split_qkv
 from rope_jit.compat.apex import fused_apply_rotary_pos_emb
 
@@ -18,6 +19,8 @@ def fused_apply_rotary_pos_emb_cache(
     t: Tensor, cos: Tensor, sin: Tensor, imp_mode: int = 1
 ) -> Tensor:
     """Rotate `t` [B, S, H, D] by tables [M, R]: mode 1 is interleaved, and 0 half-split."""
+    if t.ndim != 4:
+        refuse_rank(t, "t", "BSHD")
     if imp_mode not in (0, 1):
         raise ValueError(f"imp_mode is {imp_mode}; use 1 for interleaved pairs or 0 for half-split")
     return apply(

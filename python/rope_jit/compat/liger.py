@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rope_jit._apply import apply, dispatch
-from rope_jit._options import HintedOptions
-from rope_jit.compat._common import uploaded
+from rope_jit._options import Options
+from rope_jit.compat._common import refuse_rank, refuse_rows, uploaded
 from rope_jit.compat._hugging_face import OTHER_LAYOUT, by_axes, layout_of
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "liger_llama4_vision_rotary_pos_emb",
     "liger_multimodal_rotary_pos_emb",
     "liger_rotary_pos_emb",
+    "liger_rotary_pos_emb_gpt_oss",
     "liger_rotary_pos_emb_vision",
 ]
 
@@ -25,35 +26,42 @@ def liger_rotary_pos_emb(
     sin: Tensor,
     position_ids: Tensor | int | None = None,
     unsqueeze_dim: int = 1,
+    rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Rotate `q` and `k` [B, H, S, D] by the first D/2 columns of tables [B or 1, S, C] or [S, C].
+    """Rotate R channels of `q` and `k` [B, H, S, D] by the first R/2 columns of [B or 1, S, C].
 
-    The tables have a row for each token, so `position_ids` are not needed. An int in their place is
-    `unsqueeze_dim`, as transformers 5 passes it.
+    R is `rotary_dim`, or by default C. The tables have a row for each token, so `position_ids` are
+    not needed. An int in their place is `unsqueeze_dim`, as transformers 5 passes it.
     """
     if isinstance(position_ids, int):
-        unsqueeze_dim = position_ids
+        unsqueeze_dim, position_ids = position_ids, None
     layout = layout_of(q, 3, unsqueeze_dim)
-    cos, sin = _left_halves(cos, sin, q)
-    options: HintedOptions = {
-        "cos": cos,
-        "sin": sin,
-        "layout": layout,
-        "out_layout": "bshd",
-        "_other_layout": OTHER_LAYOUT[3, layout],
-    }
+    tokens, heads = (-2, -3) if layout == "bhsd" else (-3, -2)
+    shape, table = q.shape, cos.shape
+    rows = table[tokens if len(table) == 4 else -2]
+    # Liger takes the first rows of a long table, which is wrong where ids or the heads match it.
+    if rows > shape[tokens] and (rows == shape[heads] or position_ids is not None):
+        refuse_rows(rows, q, tokens, OTHER_LAYOUT[3, layout])
+    options = _first_columns(cos, sin, shape[-1], rotary_dim)
+    options["layout"], options["out_layout"] = layout, "bshd"
     q, k = dispatch((q, k), options)
     return q, k
+
+
+def liger_rotary_pos_emb_gpt_oss(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Rotate whole heads of `q` and `k` [B, H, S, D] by tables [B or 1, S, D/2]."""
+    return liger_rotary_pos_emb(q, k, cos, sin, rotary_dim=q.shape[-1])
 
 
 def liger_rotary_pos_emb_vision(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Rotate `q` and `k` [S, H, D] by the first D/2 columns of tables [S, C]."""
-    if q.dim() != 3:
-        raise ValueError(f"q has shape {list(q.shape)}, but must be [S, H, D]")
-    cos, sin = _left_halves(cos, sin, q)
-    return apply(q, k, cos=cos, sin=sin, out_layout="bshd")
+    """Do what `liger_rotary_pos_emb` does to `q` and `k` [S, H, D], by tables [S, C]."""
+    if q.ndim != 3:
+        refuse_rank(q, "q", "SHD")
+    return liger_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2)
 
 
 def liger_multimodal_rotary_pos_emb(
@@ -65,7 +73,13 @@ def liger_multimodal_rotary_pos_emb(
     unsqueeze_dim: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Rotate `q` and `k` [B, H, S, D] by `mrope_section` pairs from each table of [3, B, S, D]."""
-    options = by_axes(*_left_halves(cos, sin, q), mrope_section)
+    pairs = q.shape[-1] // 2
+    if cos.shape[-1] != pairs and cos.shape[-1] < 2 * pairs:
+        raise ValueError(
+            f"cos has {cos.shape[-1]} columns, but head_dim {2 * pairs} needs as many or {pairs}; "
+            "to rotate a part of each head, use rope_jit.compat.transformers"
+        )
+    options = by_axes(cos[..., :pairs], sin[..., :pairs], mrope_section)
     options["layout"] = layout_of(q, 3, unsqueeze_dim)
     options["out_layout"] = "bshd"
     q, k = dispatch((q, k), options)
@@ -93,17 +107,18 @@ def liger_llama4_vision_rotary_pos_emb(
     # Casting the model leaves only the table's real part, by which transformers then multiplies.
     cos = uploaded(freqs_ci, "freqs_ci", query).reshape(query.shape[1], query.shape[-1] // 2)
     sin = cos.new_zeros(cos.shape)
-    return apply(query, key, cos=cos, sin=sin, interleaved=True, out_layout="bshd")
+    width = query.shape[-1]
+    return apply(
+        query, key, cos=cos, sin=sin, rotary_dim=width, interleaved=True, out_layout="bshd"
+    )
 
 
-def _left_halves(cos: Tensor, sin: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
-    head_dim, columns = q.shape[-1], cos.shape[-1]
-    pairs = head_dim // 2
-    if columns == pairs:
-        return cos, sin
-    if columns < head_dim:
-        raise ValueError(
-            f"cos has {columns} columns, but head_dim {head_dim} needs {head_dim} or {pairs}; to "
-            "rotate a part of each head, use rope_jit.compat.transformers"
-        )
-    return cos[..., :pairs], sin[..., :pairs]
+def _first_columns(cos: Tensor, sin: Tensor, head_dim: int, width: int | None) -> Options:
+    columns = cos.shape[-1]
+    if width is None and 2 * columns <= head_dim:
+        # These may be GPT-OSS's, whose values do not repeat.
+        return {"cos": cos, "sin": sin, "rotary_dim": columns, "check_columns": True}
+    width = min(columns, head_dim) // 2 * 2 if width is None else width
+    if columns > width // 2:
+        cos, sin = cos[..., : width // 2], sin[..., : width // 2]
+    return {"cos": cos, "sin": sin, "rotary_dim": width}

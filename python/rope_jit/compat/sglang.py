@@ -25,7 +25,7 @@ def apply_rope_inplace(
         k,
         table=cos_sin_cache,
         positions=positions,
-        rotary_dim=rope_dim,
+        rotary_dim=rope_dim or None,
         interleaved=not flag(is_neox, "is_neox"),
         inplace=True,
     )
@@ -52,7 +52,7 @@ def apply_rope_inplace_with_kvcache(
         v.view_as(k),
         table=cos_sin_cache,
         positions=positions,
-        rotary_dim=rope_dim,
+        rotary_dim=rope_dim or None,
         interleaved=not flag(is_neox, "is_neox"),
         rotate=(True, True, False),
         out=(q, _by_heads(k_cache, "k_cache", heads), _by_heads(v_cache, "v_cache", heads)),

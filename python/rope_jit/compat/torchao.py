@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rope_jit._apply import apply
 from rope_jit._options import flag
+from rope_jit.compat._common import refuse_rank
 
 __all__ = ["triton_fp8_rope_sdpa_quantize"]
 
@@ -25,7 +26,7 @@ def triton_fp8_rope_sdpa_quantize(
     """
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.ndim != 4:
-            raise ValueError(f"{name} has shape {list(x.shape)}, but must be [B, S, H, D]")
+            refuse_rank(x, name, "BSHD")
     wanted = (q.shape[1], q.shape[3])
     for name, table in (("cos", cos), ("sin", sin)):
         if table.shape != wanted:
@@ -39,6 +40,7 @@ def triton_fp8_rope_sdpa_quantize(
         v,
         cos=cos[:, firsts],
         sin=sin[:, firsts],
+        rotary_dim=q.shape[3],
         interleaved=interleaved,
         rotate=(True, True, False),
         out_dtype=torch.float8_e4m3fn,

@@ -1,6 +1,6 @@
 """The rotary functions of transformers' Llama and Qwen2-VL, in half-split pairs.
 
-Tables hold a value for each of R rotated channels; channels from R on are copied.
+Tables hold a value for each of R rotated channels; channels from R on are copied, as in Phi-3.
 """
 
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rope_jit._apply import dispatch
-from rope_jit._options import HintedOptions
+from rope_jit._options import Options
+from rope_jit.compat._common import refuse_rows
 from rope_jit.compat._hugging_face import OTHER_LAYOUT, by_axes, layout_of
 
 __all__ = ["apply_multimodal_rotary_pos_emb", "apply_rotary_pos_emb"]
@@ -27,21 +28,19 @@ def apply_rotary_pos_emb(
     Every version's call works: an int in fifth place is `unsqueeze_dim`, and `position_ids` choose
     the rows of tables [M, R] but are ignored for any other.
     """
-    rank, ids = cos.dim(), None
     if isinstance(position_ids, Tensor):
-        if rank == 2:
-            rank, ids = position_ids.dim() + 1, position_ids
+        if cos.dim() == 2:  # Negative ids count from the end here, and mark no padding.
+            cos, sin = cos[position_ids], sin[position_ids]
     elif position_ids is not None:
         unsqueeze_dim = position_ids
-    layout = layout_of(q, rank, unsqueeze_dim)
-    options: HintedOptions = {
-        "cos": cos,
-        "sin": sin,
-        "rotary_dim": cos.shape[-1],
-        "positions": ids,
-        "layout": layout,
-        "_other_layout": OTHER_LAYOUT.get((rank, layout)),
-    }
+    table, shape = cos.shape, q.shape
+    layout = layout_of(q, len(table), unsqueeze_dim)
+    tokens = -2 if layout == "bhsd" else -3
+    if len(table) > 1 and len(shape) > 2 and table[-2] != shape[tokens]:
+        refuse_rows(table[-2], q, tokens, OTHER_LAYOUT[len(table), layout])
+    options: Options = {"cos": cos, "sin": sin, "rotary_dim": table[-1], "layout": layout}
+    if table[-1] != shape[-1]:
+        options["check_columns"] = True
     q, k = dispatch((q, k), options)
     return q, k
 

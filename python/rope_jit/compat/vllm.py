@@ -68,10 +68,6 @@ def rotary_embedding_out(
         "interleaved": not flag(is_neox, "is_neox"),
         "out": (query_out,) if key is None else (query_out, key_out),
     }
-    # The engine would repeat or sum heads to fill an output of another shape.
-    for name, x, out in (("query", query, query_out), ("key", key, key_out)):
-        if x is not None and out is not None and out.shape != x.shape:
-            raise ValueError(f"{name}_out has shape {list(out.shape)}, but {name} {list(x.shape)}")
     dispatch((query,) if key is None else (query, key), options)
 
 
