@@ -33,6 +33,8 @@ class Cache {
   }
 
   [[nodiscard]] const std::filesystem::path& directory() const { return directory_; }
+  /// That one, and then those that are only read.
+  [[nodiscard]] const std::vector<std::filesystem::path>& searched() const { return searched_; }
 
  private:
   void publish(const std::string& name, const std::string& bytes) const;

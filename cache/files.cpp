@@ -34,13 +34,17 @@ class Descriptor {
   int descriptor_;
 };
 
-/// Failures surface when the file is opened.
-void make_private_directories(const std::filesystem::path& directory) {
+/// Nothing, or why the first directory that is missing could not be made.
+std::error_code make_private_directories(const std::filesystem::path& directory) {
   std::filesystem::path partial;
   for (const auto& part : directory) {
     partial /= part;
-    ::mkdir(partial.c_str(), 0700);
+    if (::mkdir(partial.c_str(), 0700) == 0) continue;
+    const std::error_code cause(errno, std::generic_category());
+    // Some file systems refuse before they look whether it is there.
+    if (::access(partial.c_str(), F_OK) != 0) return cause;
   }
+  return {};
 }
 
 bool write_all(int descriptor, std::string_view bytes) {
@@ -82,17 +86,24 @@ std::optional<std::string> read_file(const std::filesystem::path& path) {
   return bytes;
 }
 
-void publish_file(const std::filesystem::path& path, std::string_view bytes) {
-  make_private_directories(path.parent_path());
+std::error_code replace_file(const std::filesystem::path& path, std::string_view bytes,
+                             mode_t mode) {
   const auto temporary = temporary_in(path.parent_path());
-  Descriptor file(::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
+  Descriptor file(::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
   const bool created = file.get() >= 0;
   if (created && write_all(file.get(), bytes) && ::fsync(file.get()) == 0 && file.close() &&
       ::rename(temporary.c_str(), path.c_str()) == 0) {
-    return;
+    return {};
   }
   const std::error_code cause(errno, std::generic_category());
   if (created) ::unlink(temporary.c_str());
+  return cause;
+}
+
+void publish_file(const std::filesystem::path& path, std::string_view bytes) {
+  std::error_code cause = make_private_directories(path.parent_path());
+  if (!cause) cause = replace_file(path, bytes, 0644);
+  if (!cause) return;
   fail(ErrorCode::io_failed, "cannot write to {}: {}", path.parent_path().string(),
        cause.message());
 }

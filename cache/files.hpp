@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -14,8 +16,12 @@ inline constexpr std::string_view kTemporarySuffix = ".ropejit-tmp";
 std::optional<std::string> read_file(const std::filesystem::path& path);
 
 /// Makes `bytes` appear at `path` whole or not at all, with no lock: a unique temporary file is
-/// written, synced and renamed. Missing directories are created, private to the user since they
-/// hold code. Throws `Error` and leaves nothing behind.
+/// written, synced and renamed. The umask applies to `mode`. A failure leaves nothing behind.
+[[nodiscard]] std::error_code replace_file(const std::filesystem::path& path,
+                                           std::string_view bytes, mode_t mode);
+
+/// The same for a cache. Missing directories are created, private to the user since they hold code.
+/// Throws `Error`.
 void publish_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// Writes a temporary file of a kernel's size into `directory`, and removes it. Throws the `Error`

@@ -7,12 +7,15 @@ add_executable(rope-jit
   commands/doctor.cpp commands/precompile.cpp commands/source.cpp commands/tune.cpp
   arguments.cpp inspection.cpp kernel_options.cpp machine.cpp main.cpp model_kernels.cpp
   model_options.cpp process.cpp spelling.cpp table.cpp tuning_cases.cpp)
-target_link_libraries(rope-jit PRIVATE ropejit_measure ropejit_models Boost::program_options)
+target_link_libraries(rope-jit PRIVATE ropejit_measure Boost::program_options)
 # Nothing here is hot, and more would only slow the build. At -O0 the linker would take this
 # target's copies of small inline functions for the runtime's too, which `bench` times.
 target_compile_options(rope-jit PRIVATE -O1)
 
-if(NOT SKBUILD)
+if(SKBUILD)
+  set_target_properties(rope-jit PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+endif()
+if(ROPEJIT_INSTALL)
   install(TARGETS rope-jit RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})
 endif()
 

@@ -22,7 +22,7 @@ po::options_description description_of(const std::vector<OptionGroup>& groups) {
   po::options_description all(kHelpWidth);
   for (const OptionGroup& group : groups) {
     po::options_description part(group.title, kHelpWidth);
-    for (const auto& [name, value, help] : group.options) {
+    for (const auto& [name, value, help, rare] : group.options) {
       if (value == nullptr) {
         part.add_options()(name, help);
       } else {

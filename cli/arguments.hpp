@@ -14,6 +14,7 @@ struct Option {
   const char* name;   ///< "output,o" has a short form.
   const char* value;  ///< How the help calls its value; null for a switch.
   const char* help;
+  bool rare = false;  ///< Only --help-all shows it.
 };
 
 struct OptionGroup {

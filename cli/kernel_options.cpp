@@ -19,6 +19,10 @@ using Words = std::vector<std::string>;
 constexpr DTypeSet kTableTypes{DType::fp16, DType::bf16,      DType::fp32,
                                DType::fp64, DType::complex64, DType::complex128};
 
+/// Those of the table of words that --help shows.
+constexpr std::string_view kCommonFlags[]{"head-dim",  "rotary-dim", "pairing", "split", "dtype",
+                                          "out-dtype", "positions",  "table",   "norm",  "slots"};
+
 constexpr int kMostCombinations = 100'000;
 
 /// Replaces each item by one for each value, which `set` puts in. No values change nothing.
@@ -241,8 +245,9 @@ Words describing_options(const Arguments& arguments) {
 OptionGroup with_flags(OptionGroup group, bool of_shape) {
   for (const Word& word : kWords) {
     const Flag& flag = word.flag;
-    if (flag.name != nullptr && flag.of_shape == of_shape)
-      group.options.push_back({flag.name, flag.value, flag.help});
+    if (flag.name == nullptr || flag.of_shape != of_shape) continue;
+    const bool rare = std::ranges::count(kCommonFlags, std::string_view(flag.name)) == 0;
+    group.options.push_back({flag.name, flag.value, flag.help, rare});
   }
   return group;
 }
@@ -272,8 +277,8 @@ OptionGroup kernel_options() {
 
 OptionGroup knob_options() {
   return {"Knobs, which change speed and no result",
-          {{"heads-per-thread", "N", "1 to 8"},
-           {"hints", "KIND", "cache hints: none, keep_table, stream_loads or stream_both"}}};
+          {{"heads-per-thread", "N", "1 to 8", true},
+           {"hints", "KIND", "cache hints: none, keep_table, stream_loads or stream_both", true}}};
 }
 
 std::vector<OptionGroup> with_kernel_options(std::vector<OptionGroup> groups) {
@@ -326,6 +331,17 @@ std::vector<Operation> with_given_outputs(const Operation& operation, const Argu
   vary_outputs(ops, arguments);
   vary_choices(ops, arguments);
   for (Operation& op : ops) op.width = static_cast<std::uint8_t>(widest_access(op));
+  return ops;
+}
+
+std::vector<Operation> with_given_weights(const Operation& operation, const Arguments& arguments) {
+  if (!arguments.has("weight-dtype")) return {};
+  std::vector<Operation> ops{operation};
+  vary_dtype(ops, arguments, "weight-dtype", kRealTypes, [](TensorSpec& tensor, DType dtype) {
+    for (const VectorWord& vector : kVectorWords) {
+      if (vector.of_norm() && tensor.vectors[vector.place]) tensor.vectors[vector.place] = dtype;
+    }
+  });
   return ops;
 }
 

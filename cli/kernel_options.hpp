@@ -47,6 +47,9 @@ inline constexpr std::array kOutputOptions{"out-dtype",      "slots",      "page
 /// `operation` with each combination of those. The results are not validated.
 std::vector<Operation> with_given_outputs(const Operation& operation, const Arguments& arguments);
 
+/// `operation` with its norm's weights and biases in each type of --weight-dtype; none without it.
+std::vector<Operation> with_given_weights(const Operation& operation, const Arguments& arguments);
+
 /// Those of --pairing or --interleaved; empty without them.
 std::vector<Pairing> given_pairings(const Arguments& arguments);
 PerAxis given_split(const Arguments& arguments);

@@ -23,6 +23,13 @@ std::filesystem::path required_cache_dir(const Options& options) {
   return options.cache_dir;
 }
 
+Options inspected_caches(const Arguments& arguments) {
+  Options options = engine_options(arguments);
+  if (arguments.has("cache-dir")) options.read_only_caches.clear();
+  if (options.read_only_caches.empty()) required_cache_dir(options);
+  return options;
+}
+
 int device_of(const Arguments& arguments) {
   return static_cast<int>(arguments.integer("device", 0, 1023).value_or(0));
 }

@@ -23,6 +23,9 @@ Options engine_options(const Arguments& arguments);
 /// For commands that are pointless without one.
 std::filesystem::path required_cache_dir(const Options& options);
 
+/// The one of --cache-dir, or else all that a job would read: its own and ROPE_JIT_CACHE_PATH.
+Options inspected_caches(const Arguments& arguments);
+
 int device_of(const Arguments& arguments);
 
 /// Those of --arch, sorted. Empty without it.

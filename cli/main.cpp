@@ -22,6 +22,7 @@ std::vector<Command> all_commands() {
                                 doctor_command(),   demo_command()};
   for (Command& command : commands) {
     command.options[0].options.push_back({"help,h", nullptr, "show this help"});
+    command.options[0].options.push_back({"help-all", nullptr, "show every option", true});
   }
   return commands;
 }
@@ -37,7 +38,9 @@ std::string overview(const std::vector<Command>& commands) {
   return text + R"(
 Options:
   -h, --help  show this help; after a command, that command's
+  --help-all  after a command, show its rarer options too
   --version   show the version
+  --prefix    show the folder that holds the library's include/ and lib/
 
 Examples:
   rope-jit doctor
@@ -49,15 +52,23 @@ The exit status is 0 for success, 1 for a failure and 2 for bad usage.
 )";
 }
 
-void print_help(const Command& command) {
-  fmt::print("Usage: rope-jit {}{}{} [OPTIONS]\n\n{}\n{}\nExamples:\n", command.name,
+void print_help(const Command& command, bool all) {
+  std::vector<OptionGroup> groups = command.options;
+  std::size_t hidden = 0;
+  for (OptionGroup& group : groups)
+    hidden += std::erase_if(group.options, [&](const Option& o) { return o.rare && !all; });
+  std::erase_if(groups, [](const OptionGroup& group) { return group.options.empty(); });
+  // One of them is --help-all itself.
+  const std::string more =
+      hidden > 1 ? fmt::format("\n--help-all shows {} more options.\n", hidden - 1) : "";
+  fmt::print("Usage: rope-jit {}{}{} [OPTIONS]\n\n{}\n{}{}\nExamples:\n", command.name,
              command.most_operands == 0 ? "" : " ", command.operands, command.about,
-             options_help(command.options));
+             options_help(groups), more);
   for (const std::string_view line : split_text(command.examples, '\n')) fmt::print("  {}\n", line);
 }
 
 const Command& command_named(const std::vector<Command>& commands, const std::string& name) {
-  std::vector<std::string> known{"--help", "--version"};
+  std::vector<std::string> known{"--help", "--prefix", "--version"};
   for (const Command& command : commands) {
     if (name == command.name) return command;
     known.emplace_back(command.name);
@@ -68,8 +79,8 @@ const Command& command_named(const std::vector<Command>& commands, const std::st
 
 int run_command(const Command& command, const std::vector<std::string>& words) {
   const Arguments arguments(command.options, words);
-  if (arguments.has("help")) {
-    print_help(command);
+  if (arguments.has("help") || arguments.has("help-all")) {
+    print_help(command, arguments.has("help-all"));
     return kSuccess;
   }
   if (arguments.operands().size() > command.most_operands) {
@@ -77,6 +88,15 @@ int run_command(const Command& command, const std::vector<std::string>& words) {
            arguments.operands()[command.most_operands]);
   }
   return command.run(arguments);
+}
+
+std::filesystem::path installation_prefix() {
+  auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  if (!std::filesystem::exists(prefix / "include/ropejit/ropejit.h")) {
+    fail(ErrorCode::io_failed, "{} has no include/ropejit; install with pip or cmake --install",
+         prefix.string());
+  }
+  return prefix;
 }
 
 /// `help` becomes the command line that explains a `UsageError`.
@@ -90,8 +110,14 @@ int dispatch(const std::vector<std::string>& words, std::string& help) {
     fmt::print("rope-jit {}\n", version());
     return kSuccess;
   }
-  if (words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
-    if (words.size() > 1) return run_command(command_named(commands, words[1]), {"--help"});
+  if (words[0] == "--prefix") {
+    fmt::print("{}\n", installation_prefix().string());
+    return kSuccess;
+  }
+  if (words[0] == "--help" || words[0] == "--help-all" || words[0] == "-h" || words[0] == "help") {
+    if (words.size() > 1)
+      return run_command(command_named(commands, words[1]),
+                         {words[0] == "--help-all" ? words[0] : "--help"});
     fmt::print("{}", overview(commands));
     return kSuccess;
   }

@@ -65,6 +65,15 @@ void add_with_outputs(const std::vector<ModelCall>& plain, const Arguments& argu
   }
 }
 
+void add_with_weights(std::vector<ModelCall>& calls, const Arguments& arguments) {
+  for (const ModelCall& call : std::vector(calls)) {
+    for (const Operation& op : with_given_weights(call.operation, arguments)) {
+      if (std::ranges::count(calls, op, &ModelCall::operation) == 0)
+        calls.push_back({op, call.heads});
+    }
+  }
+}
+
 }  // namespace
 
 OptionGroup config_options() {
@@ -85,7 +94,10 @@ OptionGroup model_options() {
        {"serving", nullptr,
         "also the calls of inference engines. --slots, --out-dtype and the other options for "
         "outputs imply it, and say how those calls store their results"}}};
-  for (const Option& option : config_options().options) group.options.push_back(option);
+  for (Option option : config_options().options) {
+    option.rare = true;
+    group.options.push_back(option);
+  }
   return group;
 }
 
@@ -105,7 +117,7 @@ std::vector<ModelCall> chosen_model_calls(const Arguments& arguments) {
     return {};
   }
   std::vector<std::string> allowed = arguments.given(shape_options());
-  allowed.emplace_back("dtype");
+  allowed.insert(allowed.end(), {"dtype", "weight-dtype"});
   allowed.insert(allowed.end(), kOutputOptions.begin(), kOutputOptions.end());
   refuse_description(arguments, "--model", allowed);
   const ModelDescription model = read_given_model(*path, arguments);
@@ -114,6 +126,7 @@ std::vector<ModelCall> chosen_model_calls(const Arguments& arguments) {
   std::vector<ModelCall> calls = model_calls(model, dtypes, given("autocast"));
   if (given("serving") || std::ranges::any_of(kOutputOptions, given))
     add_with_outputs(serving_calls(model, dtypes, given("autocast")), arguments, calls);
+  add_with_weights(calls, arguments);
   return calls;
 }
 

@@ -11,10 +11,12 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <optional>
 #include <system_error>
 
 #include "base/fail.hpp"
+#include "cache/files.hpp"
 
 namespace ropejit::cli {
 namespace {
@@ -157,10 +159,23 @@ std::string output_of(std::vector<std::string> command) {
 }
 
 void write_file(const std::filesystem::path& path, std::string_view bytes) {
-  std::FILE* file = std::fopen(path.c_str(), "wb");
-  if (file == nullptr) fail_with_errno("write " + path.string());
-  const bool written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
-  if (std::fclose(file) != 0 || !written) fail_with_errno("write " + path.string());
+  namespace fs = std::filesystem;
+  const std::string action = "write " + path.string();
+  std::error_code error;
+  const fs::file_status old = fs::status(path, error);
+  if (!fs::status_known(old)) fail(ErrorCode::io_failed, "cannot {}: {}", action, error.message());
+  if (fs::exists(old) && !fs::is_regular_file(old)) {
+    // A device or a pipe has nothing to lose, and must stay what it is.
+    std::ofstream stream(path, std::ios::binary);
+    if (!(stream << bytes << std::flush)) fail_with_errno(action);
+    return;
+  }
+  if (fs::exists(old) && ::access(path.c_str(), W_OK) != 0) fail_with_errno(action);
+  fs::path target = path;
+  while (fs::is_symlink(target, error)) target = target.parent_path() / fs::read_symlink(target);
+  error = cache::replace_file(target, bytes, fs::exists(old) ? 0600 : 0666);
+  if (error) fail(ErrorCode::io_failed, "cannot {}: {}", action, error.message());
+  if (fs::exists(old)) fs::permissions(target, old.permissions() & fs::perms::all, error);
 }
 
 int usable_cores() {

@@ -35,6 +35,7 @@ Json run_isolated(const std::function<Json()>& task);
 /// The standard output of a program. Throws unless it succeeds.
 std::string output_of(std::vector<std::string> command);
 
+/// A file that is there is replaced whole or not at all. It keeps its mode, and a link its target.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// The cores that this process may run on.

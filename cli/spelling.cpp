@@ -115,7 +115,7 @@ int read_arch(std::string_view option, std::string_view text) {
   }
   if (digits.size() > 2 && digits[digits.size() - 2] == '.') digits.erase(digits.size() - 2, 1);
   const std::optional<int> arch = parse_integer<int>(digits);
-  if (!arch || *arch < kOldestArch || *arch > 999) {
+  if (!arch || *arch < kOldestArch || *arch > kLargestArch) {
     misuse("--{} is '{}', but must be sm_{} or later, written as sm_90, 90 or 9.0", option, text,
            kOldestArch);
   }

@@ -1,12 +1,23 @@
 find_package(Threads REQUIRED)
-find_package(fmt 9)
-find_package(nlohmann_json 3.11)
+# A parent project may have brought its own.
+if(NOT TARGET fmt::fmt)
+  find_package(fmt 9)
+endif()
+if(NOT TARGET nlohmann_json::nlohmann_json)
+  find_package(nlohmann_json 3.11)
+endif()
 find_path(ROPEJIT_XXHASH_INCLUDE xxhash.h)
-if(NOT fmt_FOUND OR NOT nlohmann_json_FOUND OR NOT ROPEJIT_XXHASH_INCLUDE)
+if(ROPEJIT_PYTHON)
+  include(${CMAKE_CURRENT_LIST_DIR}/Python.cmake)
+endif()
+# Not cached, since it may be too old for the extension of a later configuration.
+find_path(ROPEJIT_DLPACK_INCLUDE dlpack/dlpack.h NO_CACHE)
+if(NOT TARGET fmt::fmt OR NOT TARGET nlohmann_json::nlohmann_json OR NOT ROPEJIT_XXHASH_INCLUDE
+   OR NOT ROPEJIT_DLPACK_INCLUDE)
   message(FATAL_ERROR
-    "rope-jit builds with fmt 9, nlohmann-json 3.11, xxHash and Boost.Program_options from the "
-    "system, and one is missing. On Debian or Ubuntu:\n"
-    "  sudo apt-get install libfmt-dev nlohmann-json3-dev libxxhash-dev "
+    "rope-jit builds with fmt 9, nlohmann-json 3.11, xxHash, DLPack and Boost.Program_options from "
+    "the system, and one is missing. On Debian or Ubuntu:\n"
+    "  sudo apt-get install libfmt-dev nlohmann-json3-dev libxxhash-dev libdlpack-dev "
     "libboost-program-options-dev")
 endif()
 
@@ -22,8 +33,8 @@ add_library(ropejit_cuda_headers INTERFACE)
 target_include_directories(ropejit_cuda_headers SYSTEM
   INTERFACE ${ROPEJIT_cuda_INCLUDE} ${ROPEJIT_nvrtc_INCLUDE})
 
-# A wheel must not need libfmt where it is installed.
-if(SKBUILD)
+# A wheel must not need libfmt where it is installed, and a parent's may not fit a shared library.
+if(SKBUILD OR NOT PROJECT_IS_TOP_LEVEL)
   set(ROPEJIT_FMT fmt::fmt-header-only)
 else()
   set(ROPEJIT_FMT fmt::fmt)

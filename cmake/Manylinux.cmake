@@ -10,3 +10,4 @@ set(CMAKE_LIBRARY_ARCHITECTURE x86_64-linux-gnu)
 # PyTorch's. libgcc stays shared: a process needs one unwinder.
 set(CMAKE_EXE_LINKER_FLAGS_INIT "-static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections")
 set(CMAKE_MODULE_LINKER_FLAGS_INIT ${CMAKE_EXE_LINKER_FLAGS_INIT})
+set(CMAKE_SHARED_LINKER_FLAGS_INIT ${CMAKE_EXE_LINKER_FLAGS_INIT})

@@ -65,8 +65,7 @@ class PlainRequest final : public Request {
 
   void read(Value value, std::string_view name, Tensor& tensor) const override {
     tensor = required<Tensor>(value, name, "a tensor");
-    if (tensor.shape.empty()) tensor.shape.push_back(1);
-    if (tensor.strides.empty()) tensor.strides = dense_strides(tensor.shape);
+    complete_extents(tensor);
   }
 };
 
@@ -77,6 +76,11 @@ Call make_call(const std::vector<Tensor>& tensors, const std::vector<Tensor>& ou
   const Plain inputs = Plain::list_of(tensors);
   const Plain results = Plain::list_of(outputs);
   return translate(PlainRequest(keywords, results), &inputs, &results);
+}
+
+void complete_extents(Tensor& tensor) {
+  if (tensor.shape.empty()) tensor.shape.push_back(1);
+  if (tensor.strides.empty()) tensor.strides = dense_strides(tensor.shape);
 }
 
 Extents dense_strides(const Extents& shape) {

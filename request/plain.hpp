@@ -44,6 +44,9 @@ struct Keyword {
 Call make_call(const std::vector<Tensor>& tensors, const std::vector<Tensor>& outputs,
                const std::vector<Keyword>& keywords);
 
+/// Gives a tensor what `Request::read` promises: at least one dimension, and its strides.
+void complete_extents(Tensor& tensor);
+
 /// What the empty strides of a `Tensor` stand for.
 Extents dense_strides(const Extents& shape);
 

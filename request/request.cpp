@@ -1,8 +1,24 @@
 #include "request/request.hpp"
 
+#include <fmt/format.h>
+
+#include <vector>
+
 #include "base/fail.hpp"
 
 namespace ropejit {
+
+Key key_named(std::string_view name) {
+  std::vector<std::string_view> options;
+  for (std::size_t index = 0; index < std::size(kWords); ++index) {
+    const char* const keyword = kWords[index].keyword;
+    if (keyword == nullptr) continue;
+    if (keyword == name) return Key::at(index);
+    options.emplace_back(keyword);
+  }
+  fail(ErrorCode::invalid_type, "apply() has no option '{}'; it has {}", name,
+       fmt::join(options, ", "));
+}
 
 Request::Value Request::of_tensor(Key key, std::size_t index, std::size_t count) const {
   const Value value = get(key);

@@ -9,6 +9,9 @@
 
 namespace ropejit {
 
+/// Throws `Error`, with the keywords that there are, for a name that is none.
+Key key_named(std::string_view name);
+
 /// The keywords of one call with their values, which stay in the caller's own form. A subclass says
 /// how that form is read, so a request is never copied on its way to a `Call`.
 class Request {

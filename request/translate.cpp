@@ -219,4 +219,16 @@ Call translate(const Request& request, Request::Value tensors, Request::Value ou
   return call;
 }
 
+Backward translate_backward(const Request& request, Request::Value tensors,
+                            Request::Value output_gradients, Request::Value input_gradients) {
+  // Gradients are shaped like outputs, so `head_dim` and `fused` divide them in the same way.
+  Backward backward{translate(request, tensors, output_gradients)};
+  const Call written = translate(request, tensors, input_gradients);
+  for (std::size_t index = 0; index < written.tensors.size(); ++index) {
+    backward.gradients.push_back(
+        {backward.forward.tensors[index].output, written.tensors[index].output});
+  }
+  return backward;
+}
+
 }  // namespace ropejit

@@ -8,7 +8,7 @@ ropejit_module(runtime
     validate/index_check.cpp validate/norm.cpp validate/operands.cpp validate/overlap.cpp
     validate/positions.cpp validate/resolve.cpp validate/scales.cpp validate/slots.cpp
     plan/geometry.cpp plan/launches.cpp plan/plan.cpp plan/walk.cpp
-    load/builder.cpp load/kernels.cpp
+    load/builder.cpp load/kernels.cpp load/stock.cpp
     tune/rehearsal.cpp tune/tuner.cpp
     launch/launcher.cpp
     engine.cpp options.cpp runtime.cpp

@@ -26,7 +26,9 @@ finish_wheel() {
   local wheel=$1 folder=${1%.whl}
   python -m wheel unpack -d "$folder" "$wheel"
   # conda-forge's GCC makes what it links search the compiler's own folder, which a wheel must not.
-  patchelf --remove-rpath "$folder"/*/rope_jit/{_native.*.so,bin/rope-jit}
+  patchelf --remove-rpath "$folder"/*/rope_jit/lib/libropejit.so
+  patchelf --set-rpath '$ORIGIN/lib' "$folder"/*/rope_jit/_native.*.so
+  patchelf --set-rpath '$ORIGIN/../lib' "$folder"/*/rope_jit/bin/rope-jit
   add_notices "$(echo "$folder"/*/*.dist-info)/licenses" "$2"
   python -m wheel pack -d "$(dirname "$wheel")" "$folder"/*
 }

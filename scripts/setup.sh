@@ -54,7 +54,7 @@ install_cuda() {
 }
 
 install_build_tools() {
-  install_packages g++ ninja-build libfmt-dev nlohmann-json3-dev libxxhash-dev \
+  install_packages g++ ninja-build libfmt-dev nlohmann-json3-dev libxxhash-dev libdlpack-dev \
     libboost-program-options-dev
   install_cmake
   install_cuda

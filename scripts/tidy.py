@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FOLDERS = "base|cache|cli|examples|generator|include|measure|models|python|request|runtime"
+FOLDERS = "base|cache|capi|cli|examples|generator|include|measure|models|python|request|runtime"
 FOLDERS += "|templates|tests"
 # Neither is part of the build.
 LOOSE_FILES = ["examples/consumer/main.cpp", "tests/fuzz/readers_fuzzer.cpp"]

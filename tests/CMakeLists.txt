@@ -36,7 +36,8 @@ ropejit_test(generator SHARDS 2
 target_compile_definitions(generator_test PRIVATE FORMATS_DIR="${CMAKE_CURRENT_SOURCE_DIR}/formats")
 
 ropejit_test(runtime
-  SOURCES measure/experiment_test.cpp runtime/buffers_test.cpp runtime/columns_test.cpp
+  SOURCES capi/capi_test.cpp measure/experiment_test.cpp
+          runtime/buffers_test.cpp runtime/columns_test.cpp
           runtime/docs_test.cpp runtime/guest_test.cpp runtime/loading_test.cpp
           runtime/reference_test.cpp runtime/tuner_test.cpp runtime/validation_test.cpp
   LINKS ropejit_measure fake_cuda)
@@ -64,6 +65,6 @@ set_tests_properties(exit PROPERTIES FAIL_REGULAR_EXPRESSION "."
 
 if(NOT ROPEJIT_SANITIZE)
   add_test(NAME install COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
-           -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/consumer
+           -DSOURCE=${PROJECT_SOURCE_DIR} -DCUDA=${ROPEJIT_cuda_INCLUDE} -DNVRTC=${ROPEJIT_nvrtc_INCLUDE}
            -P ${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake)
 endif()

@@ -8,23 +8,12 @@
 #include "cli/commands.hpp"
 #include "cli/machine.hpp"
 #include "cli/spelling.hpp"
-#include "generator/name.hpp"
+#include "runtime/load/stock.hpp"
 
 namespace ropejit::cli {
 namespace {
 
 using Items = std::vector<cache::Item>;
-
-/// Whether this release would look for the kernel under another key, and so miss it.
-bool is_outdated(const cache::Item& item) {
-  try {
-    cache::KernelEntry now = Builder::key(parse_spec(item.kernel.name), kFallbackArch);
-    now.arch = item.kernel.arch;
-    return cache::file_name(now) != item.path.filename();
-  } catch (const Error&) {
-    return true;
-  }
-}
 
 std::string age_text(double seconds) {
   for (const auto& [unit, length] : {std::pair{"d", 86400}, {"h", 3600}, {"m", 60}}) {
@@ -34,11 +23,9 @@ std::string age_text(double seconds) {
 }
 
 Json item_row(const cache::Item& item) {
-  Json row{{"kind", name_of(item.kind)},
-           {"state", name_of(item.state)},
-           {"file", item.path.filename()},
-           {"bytes", item.bytes},
-           {"age_s", item.age.count()}};
+  Json row{{"kind", name_of(item.kind)},   {"state", name_of(item.state)},
+           {"file", item.path.filename()}, {"cache_dir", item.path.parent_path()},
+           {"bytes", item.bytes},          {"age_s", item.age.count()}};
   if (item.state != cache::State::intact) return row;
   if (item.kind == cache::Kind::kernel) {
     if (is_outdated(item)) row["state"] = "outdated";
@@ -73,7 +60,7 @@ Json item_text_fields(const cache::Item& item) {
 }
 
 /// Prints the items that `shown` accepts, by their rows.
-void print_items(const Items& items, const std::filesystem::path& directory, Style style,
+void print_items(const Items& items, const Directories& directories, Style style,
                  const std::function<bool(const Json&)>& shown) {
   Json rows = Json::array();
   for (const cache::Item& item : items) {
@@ -81,14 +68,12 @@ void print_items(const Items& items, const std::filesystem::path& directory, Sty
     if (style == Style::text) row.update(item_text_fields(item));
     if (shown(row)) rows.push_back(std::move(row));
   }
-  Table table(style, {{"kind", "kind"},
-                      {"state", "state"},
-                      {"size", "size", 0},
-                      {"age", "age", 0},
-                      {"name", "name"},
-                      {"for", "for"}});
+  std::vector<Column> columns{{"kind", "kind"},  {"state", "state"}, {"size", "size", 0},
+                              {"age", "age", 0}, {"name", "name"},   {"for", "for"}};
+  if (directories.size() > 1) columns.push_back({"cache_dir", "cache"});
+  Table table(style, columns);
   table.add_all(rows);
-  table.finish({{"cache_dir", directory}}, "entries");
+  table.finish({{"cache_dir", directories[0]}, {"caches", directories}}, "entries");
 }
 
 std::string items_text(const Items& items) {
@@ -97,12 +82,25 @@ std::string items_text(const Items& items) {
   return fmt::format("{} ({})", counted(items.size(), "file"), bytes_text(bytes));
 }
 
-int verify_items(const Items& items, const std::filesystem::path& directory, Style style) {
-  std::error_code ignored;
-  if (!std::filesystem::exists(directory, ignored)) {
-    fail(ErrorCode::io_failed, "there is no cache at {}; check --cache-dir", directory.string());
+std::string directories_text(const Directories& directories) {
+  const std::vector<std::string> names(directories.begin(), directories.end());
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+/// Beside caches that were shipped, a job's own need not exist yet.
+void require_caches(const Options& options) {
+  const bool shipped = !options.read_only_caches.empty();
+  for (const auto& directory :
+       shipped ? options.read_only_caches : std::vector{options.cache_dir}) {
+    std::error_code ignored;
+    if (std::filesystem::exists(directory, ignored)) continue;
+    fail(ErrorCode::io_failed, "there is no cache at {}; check {}", directory.string(),
+         shipped ? "ROPE_JIT_CACHE_PATH" : "--cache-dir");
   }
-  print_items(items, directory, style,
+}
+
+int verify_items(const Items& items, const Directories& directories, Style style) {
+  print_items(items, directories, style,
               [&](const Json& row) { return style == Style::json || row["state"] != "intact"; });
   const auto count = [&](cache::State state) {
     return std::count_if(items.begin(), items.end(),
@@ -111,7 +109,7 @@ int verify_items(const Items& items, const std::filesystem::path& directory, Sty
   const auto damaged = count(cache::State::damaged);
   const auto unreadable = count(cache::State::unreadable);
   log_line(
-      "{} in {}: {} damaged{}", items_text(items), directory.string(), damaged,
+      "{} in {}: {} damaged{}", items_text(items), directories_text(directories), damaged,
       damaged == 0 ? "" : "; a job that may compile replaces them, and 'cache prune' removes them");
   if (unreadable != 0) log_line("{} could not be read; check their permissions", unreadable);
   return damaged + unreadable == 0 ? kSuccess : kFailure;
@@ -130,7 +128,7 @@ int remove_items(Items doomed, const std::filesystem::path& directory, const Arg
     }
   }
   if (dry_run || style == Style::json) {
-    print_items(removed, directory, style, [](const Json&) { return true; });
+    print_items(removed, {directory}, style, [](const Json&) { return true; });
   }
   log_line("{} {} from {}", dry_run ? "would remove" : "removed", items_text(removed),
            directory.string());
@@ -144,14 +142,33 @@ std::string cache_action(const Arguments& arguments) {
   if (std::count(actions.begin(), actions.end(), action) == 0) {
     misuse("there is no action '{}'; did you mean {}?", action, nearest(action, actions));
   }
-  for (const char* limit : {"max-size", "older-than"}) {
+  for (const char* limit : {"max-size", "older-than", "outdated"}) {
     if (arguments.has(limit) && action != "prune") misuse("--{} goes only with prune", limit);
   }
   return action;
 }
 
+int show_caches(const Arguments& arguments, bool verify) {
+  const Options options = inspected_caches(arguments);
+  if (verify) require_caches(options);
+  Directories directories;
+  if (!options.cache_dir.empty()) directories.push_back(options.cache_dir);
+  for (const auto& directory : options.read_only_caches) {
+    if (std::ranges::count(directories, directory) == 0) directories.push_back(directory);
+  }
+  Items items;
+  for (const auto& directory : directories)
+    std::ranges::move(cache::list(directory), std::back_inserter(items));
+  if (verify) return verify_items(items, directories, style_of(arguments));
+  print_items(items, directories, style_of(arguments), [](const Json&) { return true; });
+  if (!arguments.has("json"))
+    log_line("{} in {}", items_text(items), directories_text(directories));
+  return kSuccess;
+}
+
 int run_cache(const Arguments& arguments) {
   const std::string action = cache_action(arguments);
+  if (action == "list" || action == "verify") return show_caches(arguments, action == "verify");
   cache::Limits limits;
   if (const auto size = arguments.text("max-size")) limits.bytes = read_bytes("max-size", *size);
   if (const auto age = arguments.text("older-than")) {
@@ -160,13 +177,15 @@ int run_cache(const Arguments& arguments) {
   if (action == "clear") limits.bytes = -1;
 
   const std::filesystem::path directory = required_cache_dir(engine_options(arguments));
-  Items items = cache::list(directory);
-  if (action == "verify") return verify_items(items, directory, style_of(arguments));
-  if (action != "list")
-    return remove_items(cache::beyond(std::move(items), limits), directory, arguments);
-  print_items(items, directory, style_of(arguments), [](const Json&) { return true; });
-  if (!arguments.has("json")) log_line("{} in {}", items_text(items), directory.string());
-  return kSuccess;
+  Items doomed;
+  Items rest;
+  for (cache::Item& item : cache::list(directory)) {
+    const bool outdated = arguments.has("outdated") && item.kind == cache::Kind::kernel &&
+                          item.state == cache::State::intact && is_outdated(item);
+    (outdated ? doomed : rest).push_back(std::move(item));
+  }
+  std::ranges::move(cache::beyond(std::move(rest), limits), std::back_inserter(doomed));
+  return remove_items(std::move(doomed), directory, arguments);
 }
 
 }  // namespace
@@ -181,6 +200,7 @@ Command cache_command() {
               "  verify  show what is not intact, and fail if anything is damaged\n"
               "  prune   remove what is damaged, left by a killed job, or beyond the limits\n"
               "  clear   remove all kernels and tuning records\n\n"
+              "Without --cache-dir, list and verify also cover ROPE_JIT_CACHE_PATH.\n"
               "They touch only rope-jit's own files, and are safe beside running jobs.",
           .examples =
               "rope-jit cache list\n"
@@ -190,6 +210,7 @@ Command cache_command() {
                        {kCacheDirOption,
                         {"max-size", "SIZE", "prune the oldest until the rest fits: 500M, 2GiB"},
                         {"older-than", "AGE", "prune what was written longer ago: 12h, 30d"},
+                        {"outdated", nullptr, "prune the kernels of other releases"},
                         {"dry-run", nullptr, "show what prune or clear would remove"},
                         kJsonOption}}},
           .run = run_cache};

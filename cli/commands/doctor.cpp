@@ -12,6 +12,8 @@
 #include "cli/spelling.hpp"
 #include "generator/name.hpp"
 #include "measure/experiment.hpp"
+#include "runtime/cuda/resources.hpp"
+#include "runtime/load/stock.hpp"
 
 namespace ropejit::cli {
 namespace {
@@ -97,6 +99,24 @@ void check_caches(Checkup& checkup, const Options& options) {
   }
 }
 
+/// Where nothing may be compiled, a cache must have a kernel that the GPU takes.
+std::string check_shipped_kernels(const Options& options, const Gpu* gpu) {
+  Engine engine(options);
+  const Stock stock = take_stock(engine.cache().searched(),
+                                 gpu != nullptr ? std::optional(gpu->arch) : std::nullopt);
+  if (!stock.usable) {
+    refuse("compiling is off, and no cache serves a call{}: {}. Run: rope-jit precompile {}",
+           gpu != nullptr ? fmt::format(" on sm_{}", gpu->arch) : "", stock.findings,
+           stock.rebuild.empty() ? "--model config.json " + stock.target : stock.rebuild);
+  }
+  if (gpu == nullptr) return stock.findings;
+  Engine::GpuSide& side = engine.gpu_side();
+  const Gpu& own = side.driver.gpu(gpu->ordinal);
+  const CurrentGpu current(side.driver, own);
+  side.kernels.get(*stock.usable, own);
+  return fmt::format("{}. GPU {} loaded one", stock.findings, own.ordinal);
+}
+
 Workload small_workload() {
   return {.operation = parse_operation("d128-half-bf16-linear-cos_sin.fp32-w8"),
           .tokens = 33,
@@ -142,6 +162,12 @@ void check_cuda(Checkup& checkup, const Options& options, int device) {
     checkup.add(
         fmt::format("GPU {}", gpu.ordinal), "ok",
         fmt::format("{}, sm_{}, {} multiprocessors", gpu.name, gpu.arch, gpu.multiprocessors));
+  }
+  if (!options.compile) {
+    checkup.run("precompiled kernels", [&] {
+      return check_shipped_kernels(options,
+                                   has_gpu ? &engine.gpu_side().driver.gpu(device) : nullptr);
+    });
   }
   const auto describe_nvrtc = [&] {
     const Nvrtc& nvrtc = engine.builder().nvrtc(driver_major);

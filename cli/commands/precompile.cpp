@@ -17,6 +17,7 @@
 #include "cli/spelling.hpp"
 #include "generator/name.hpp"
 #include "generator/variants.hpp"
+#include "runtime/load/stock.hpp"
 
 namespace ropejit::cli {
 namespace {
@@ -82,20 +83,12 @@ std::vector<Choice> wanted_kernels(const Arguments& arguments, const Trial& tria
   return choices;
 }
 
-/// The runtime prefers what a tuning record names to the default variants.
-void add_tuned_variants(SpecSet& specs, const std::vector<std::filesystem::path>& directories) {
+void add_tuned_variants(SpecSet& specs, const Options& options) {
   std::set<std::string> operations;
   for (const auto& [name, spec] : specs) operations.insert(name_of(spec.operation));
-  for (const auto& directory : directories) {
-    try {
-      for (const cache::Item& item : cache::list(directory, cache::Kind::tuning)) {
-        if (!operations.contains(item.tuning.operation)) continue;
-        specs.emplace(item.tuning.kernel, parse_spec(item.tuning.kernel));
-      }
-    } catch (const Error& error) {
-      log_line("tuning records left out: {}", error.what());
-    }
-  }
+  const cache::Cache caches(options.cache_dir, options.read_only_caches);
+  for (const Spec& spec : tuned_variants(operations, caches.searched()))
+    specs.emplace(name_of(spec), spec);
 }
 
 struct Job {
@@ -168,9 +161,23 @@ Json job_rows(const std::vector<Job>& jobs) {
   return rows;
 }
 
+/// Looks as a job on each architecture would, and returns how many kernels it would miss.
+std::size_t check(Engine& engine, std::vector<Job>& jobs) {
+  std::size_t missing = 0;
+  for (Job& job : jobs) {
+    const bool served = std::ranges::any_of(serving_architectures(job.arch), [&](int arch) {
+      return engine.builder().find(job.spec, arch).has_value();
+    });
+    job.status = served ? "present" : "missing";
+    if (!served) ++missing;
+  }
+  return missing;
+}
+
 int run_precompile(const Arguments& arguments) {
   const Stopwatch watch;
   arguments.allow_one_of({"model", "from", "kernel"});
+  arguments.allow_one_of({"check", "dry-run"});
   limit_combinations(arguments);
   const auto threads = arguments.integer("jobs", 1, 1024).value_or(usable_cores());
   std::vector<int> architectures = given_architectures(arguments);
@@ -182,11 +189,14 @@ int run_precompile(const Arguments& arguments) {
     for (const Spec& spec : specs_of(choice, arguments)) specs.emplace(name_of(spec), spec);
   }
 
-  // The directory has to stand alone, so what only another cache holds is compiled again.
-  Options options = engine_options(arguments);
-  std::vector<std::filesystem::path> caches = std::exchange(options.read_only_caches, {});
-  caches.push_back(required_cache_dir(options));
-  add_tuned_variants(specs, caches);
+  const bool checks = arguments.has("check");
+  add_tuned_variants(specs, engine_options(arguments));
+  Options options = checks ? inspected_caches(arguments) : engine_options(arguments);
+  if (!checks) {
+    // The directory has to stand alone, so what only another cache holds is compiled again.
+    required_cache_dir(options);
+    options.read_only_caches.clear();
+  }
   Engine engine(options);
   if (architectures.empty())
     architectures = {trial.architectures.begin(), trial.architectures.end()};
@@ -197,6 +207,20 @@ int run_precompile(const Arguments& arguments) {
     for (const int arch : architectures) jobs.push_back({spec, arch});
   }
   Table table(style_of(arguments), {{"arch", "arch"}, {"status", "status"}, {"kernel", "kernel"}});
+  if (checks) {
+    const std::size_t missing = check(engine, jobs);
+    const std::size_t wanted = jobs.size();
+    if (!arguments.has("json"))
+      std::erase_if(jobs, [](const Job& job) { return job.status == std::string_view("present"); });
+    table.add_all(job_rows(jobs));
+    table.finish({{"cache_dir", options.cache_dir}, {"missing", missing}}, "kernels");
+    log_line("{} of {} missing", missing, counted(wanted, "kernel"));
+    if (missing != 0) {
+      log_line("{}. Run this without --check to build them",
+               take_stock(engine.cache().searched(), std::nullopt).findings);
+    }
+    return missing == 0 && trial.left_out == 0 ? kSuccess : kFailure;
+  }
   if (arguments.has("dry-run")) {
     for (Job& job : jobs)
       job.status = engine.builder().find(job.spec, job.arch) ? "present" : "missing";
@@ -251,6 +275,7 @@ Command precompile_command() {
              {"backward", nullptr, "also the kernels of the backward pass"},
              {"jobs,j", "N", "compiles at a time (default: one for each core)"},
              {"dry-run", nullptr, "list the kernels and whether they are there; compile nothing"},
+             {"check", nullptr, "compile nothing, and fail if a job would miss one of the kernels"},
              kJsonOption}},
            model_options()}),
       .run = run_precompile};

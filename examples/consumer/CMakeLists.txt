@@ -5,3 +5,4 @@ find_package(ropejit 0.1 REQUIRED)
 
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE ropejit::ropejit)
+target_compile_features(consumer PRIVATE cxx_std_20)

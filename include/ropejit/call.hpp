@@ -110,7 +110,10 @@ struct DynamicScaling {
   double floor = 0x1p-126;
   bool power_of_two = false;  ///< It is then rounded up to one.
 
-  bool operator==(const DynamicScaling&) const = default;
+  bool operator==(const DynamicScaling& other) const {
+    return span == other.span && floor == other.floor && power_of_two == other.power_of_two;
+  }
+  bool operator!=(const DynamicScaling& other) const { return !(*this == other); }
 };
 
 /// The pages of each sequence. With them a slot counts through its token's sequence: in pages of P

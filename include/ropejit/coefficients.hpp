@@ -34,33 +34,33 @@ struct Coefficients {
 
 /// y0 = x0 cos0 - x1 sin0 and y1 = x1 cos1 + x0 sin1. The two tables share shape and dtype.
 inline Coefficients cos_sin(const Tensor& cos, const Tensor& sin) {
-  return {.kind = Coefficients::Kind::cos_sin, .first = cos, .second = sin};
+  return {Coefficients::Kind::cos_sin, cos, sin};
 }
 
 /// One complex64 or complex128 column per pair: cos + i sin.
 inline Coefficients complex_table(const Tensor& table) {
-  return {.kind = Coefficients::Kind::complex, .first = table};
+  return {Coefficients::Kind::complex, table};
 }
 
 /// Each row holds the cosines of all pairs, then their sines.
 inline Coefficients packed_table(const Tensor& table) {
-  return {.kind = Coefficients::Kind::packed, .first = table};
+  return {Coefficients::Kind::packed, table};
 }
 
 /// Angles in radians, up to 2^48 in size; the kernel takes their sine and cosine.
 inline Coefficients angle_table(const Tensor& angles) {
-  return {.kind = Coefficients::Kind::angles, .first = angles};
+  return {Coefficients::Kind::angles, angles};
 }
 
 /// A table with two more dimensions, [..., pairs, 2, 2]: (y0, y1) = matrix (x0, x1).
 inline Coefficients matrix_table(const Tensor& matrices) {
-  return {.kind = Coefficients::Kind::matrices, .first = matrices};
+  return {Coefficients::Kind::matrices, matrices};
 }
 
 /// No table: [pairs] radians per position. Coordinates have no upper end and may be negative or
 /// fractional. `scale` multiplies cos and sin.
 inline Coefficients frequencies(const Tensor& radians_per_position, double scale = 1.0) {
-  return {.kind = Coefficients::Kind::frequencies, .first = radians_per_position, .scale = scale};
+  return {Coefficients::Kind::frequencies, radians_per_position, {}, scale};
 }
 
 }  // namespace ropejit

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "ropejit/call.hpp"
@@ -74,6 +76,11 @@ class ROPEJIT_API Runtime {
   void backward(const Call& forward, const Gradients& gradients, const Tensor& workspace = {},
                 Stream stream = nullptr);
 
+  /// Compiles a `kernel_name` for an architecture (90 for sm_90) into `Options::cache_dir`, in each
+  /// variant that a call may pick and no cache has. It needs NVRTC and no GPU, and compiles
+  /// whatever `Options::compile` says. Throws `Error`, also where a kernel cannot be stored.
+  void precompile(std::string_view kernel, int arch);
+
   [[nodiscard]] Statistics statistics() const;
 
  private:
@@ -83,6 +90,16 @@ class ROPEJIT_API Runtime {
 /// The fp32 elements of scratch memory that `Runtime::backward` needs for weight gradients. It
 /// follows from the shapes of the inputs and the norm alone.
 [[nodiscard]] ROPEJIT_API std::size_t workspace_size(const Call& forward);
+
+/// The kernel that `call` needs on a GPU of any architecture, as `Runtime::precompile` and
+/// `rope-jit
+/// --kernel` take it. It needs no GPU: of a GPU's tensors, the addresses count only for their
+/// alignment and overlap. Throws `Error` for a call that is invalid or has nothing to do.
+[[nodiscard]] ROPEJIT_API std::string kernel_name(const Call& call);
+
+/// The same for the arguments of `Runtime::backward`.
+[[nodiscard]] ROPEJIT_API std::string kernel_name(const Call& forward, const Gradients& gradients,
+                                                  const Tensor& workspace = {});
 
 /// This library's version, as "major.minor.patch".
 [[nodiscard]] ROPEJIT_API const char* version();

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <initializer_list>
+#include <iterator>
 #include <new>
 #include <string>
 #include <type_traits>
@@ -20,7 +21,7 @@ class SmallList {
 
   SmallList() {}  // Clearing unused places would cost every call.
   SmallList(std::initializer_list<T> items) : SmallList(items.begin(), items.end()) {}
-  template <std::input_iterator Iterator>
+  template <class Iterator, class = typename std::iterator_traits<Iterator>::iterator_category>
   SmallList(Iterator first, Iterator last) {
     for (; first != last; ++first) push_back(*first);
   }
@@ -47,6 +48,7 @@ class SmallList {
   friend bool operator==(const SmallList& a, const SmallList& b) {
     return std::equal(a.begin(), a.end(), b.begin(), b.end());
   }
+  friend bool operator!=(const SmallList& a, const SmallList& b) { return !(a == b); }
 
  private:
   static_assert(std::is_trivially_copyable_v<T>);

@@ -1,9 +1,6 @@
 #include "python/native/keywords.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <vector>
 
 namespace ropejit::python {
 namespace {
@@ -21,16 +18,7 @@ std::size_t index_of_keyword(nb::handle name) {
   if (const auto* found = std::ranges::find(interned, name.ptr()); found != interned.end()) {
     return static_cast<std::size_t>(found - interned.begin());
   }
-  const std::string_view text = to_text(name, "an option's name");
-  std::vector<std::string_view> options;
-  for (std::size_t index = 0; index < std::size(kWords); ++index) {
-    const char* const keyword = kWords[index].keyword;
-    if (keyword == nullptr) continue;
-    if (keyword == text) return index;
-    options.emplace_back(keyword);
-  }
-  fail(ErrorCode::invalid_type, "apply() has no option '{}'; it has {}", text,
-       fmt::join(options, ", "));
+  return key_named(to_text(name, "an option's name")).index();
 }
 
 }  // namespace

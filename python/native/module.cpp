@@ -80,27 +80,21 @@ void run_backward(const nb::tuple& tensors, const nb::dict& options, const nb::t
                   const nb::tuple& input_grads, const nb::tuple& weight_grads) {
   const PyTorch& torch = pytorch();
   const Keywords keywords(pytorch(), options);
-  // Gradients are shaped like outputs, so `head_dim` and `fused` divide them in the same way.
-  const Call forward = translate(keywords, tensors.ptr(), output_grads.ptr());
-  const Call written = translate(keywords, tensors.ptr(), input_grads.ptr());
+  auto [forward, gradients, workspace] =
+      translate_backward(keywords, tensors.ptr(), output_grads.ptr(), input_grads.ptr());
   // Those of all weights, and then of all biases.
   const std::size_t count = forward.tensors.size();
   keywords.count_items(weight_grads.ptr(), "weight_grads", 2 * count, 2 * count);
-  Gradients gradients;
   bool any_weight = false;
   for (std::size_t index = 0; index < forward.tensors.size(); ++index) {
-    Gradient& gradient = gradients.emplace_back();
-    gradient.output = forward.tensors[index].output;
-    gradient.input = written.tensors[index].output;
     for (const VectorWord& vector : kVectorWords) {
       const nb::handle given = item_of(weight_grads, vector.place * count + index);
       if (given.is_none()) continue;
-      torch.read(given, "weight_grads", Access{}, gradient.*vector.gradient);
+      torch.read(given, "weight_grads", Access{}, gradients[index].*vector.gradient);
       any_weight = true;
     }
   }
   nb::object scratch;
-  Tensor workspace;
   if (any_weight) {
     scratch = torch.hook("new_workspace")(item_of(tensors, 0), workspace_size(forward));
     torch.read(scratch, "workspace", Access{}, workspace);

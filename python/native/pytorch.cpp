@@ -5,29 +5,31 @@
 #include <cstddef>
 #include <utility>
 
+#include "request/dlpack.hpp"
+
 namespace ropejit::python {
 namespace {
 
-struct DTypeRow {
-  std::string_view name;
-  std::uint8_t code;
-  std::uint8_t bits;
-  DType dtype;
+constexpr std::pair<std::string_view, DType> kTorchDTypes[]{
+    {"torch.bfloat16", DType::bf16},
+    {"torch.float32", DType::fp32},
+    {"torch.float16", DType::fp16},
+    {"torch.int64", DType::int64},
+    {"torch.int32", DType::int32},
+    {"torch.float64", DType::fp64},
+    {"torch.complex64", DType::complex64},
+    {"torch.complex128", DType::complex128},
+    {"torch.float8_e4m3fn", DType::fp8_e4m3},
+    {"torch.float8_e5m2", DType::fp8_e5m2},
+    {"torch.int8", DType::int8},
 };
 
-constexpr std::array<DTypeRow, 11> kDTypeRows{{
-    {"torch.bfloat16", kDLBfloat, 16, DType::bf16},
-    {"torch.float32", kDLFloat, 32, DType::fp32},
-    {"torch.float16", kDLFloat, 16, DType::fp16},
-    {"torch.int64", kDLInt, 64, DType::int64},
-    {"torch.int32", kDLInt, 32, DType::int32},
-    {"torch.float64", kDLFloat, 64, DType::fp64},
-    {"torch.complex64", kDLComplex, 64, DType::complex64},
-    {"torch.complex128", kDLComplex, 128, DType::complex128},
-    {"torch.float8_e4m3fn", kDLFloat8_e4m3fn, 8, DType::fp8_e4m3},
-    {"torch.float8_e5m2", kDLFloat8_e5m2, 8, DType::fp8_e5m2},
-    {"torch.int8", kDLInt, 8, DType::int8},
-}};
+std::optional<DType> torch_dtype(std::string_view name) {
+  for (const auto& [known, dtype] : kTorchDTypes) {
+    if (known == name) return dtype;
+  }
+  return std::nullopt;
+}
 
 /// Tests a value that may be null, or each item if it is a sequence.
 template <class Test>
@@ -40,19 +42,11 @@ bool every_item(nb::handle value, const Test& test) {
   return true;
 }
 
-template <class Matches>
-DType find_dtype(nb::handle tensor, std::string_view name, Matches matches) {
-  const auto* row = std::ranges::find_if(kDTypeRows, matches);
-  if (row != kDTypeRows.end()) return row->dtype;
+DType known_dtype(nb::handle tensor, std::string_view name, std::optional<DType> dtype) {
+  if (dtype) return *dtype;
   fail(ErrorCode::invalid_type,
        "{} is {}; convert data and tables to a float type, and indices to int32 or int64", name,
        nb::repr(tensor.attr("dtype")).c_str());
-}
-
-void require_rank(std::size_t rank, std::string_view name) {
-  if (rank > Extents::capacity()) {
-    refuse("{} has {} dimensions, but at most {} are possible", name, rank, Extents::capacity());
-  }
 }
 
 nb::object call_with(nb::handle function, nb::handle argument) {
@@ -171,19 +165,9 @@ void PyTorch::read_exchanged(nb::handle value, std::string_view name, Tensor& te
     PyErr_Clear();
     throw Unreadable(name);
   }
-  const DLDeviceType place = view.device.device_type;
-  if (place != kDLCUDA && place != kDLCPU && place != kDLCUDAHost) throw Unreadable(name);
-  require_rank(static_cast<std::size_t>(view.ndim), name);
-
-  tensor.data = view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
-  tensor.device = place == kDLCUDA ? view.device.device_id : kHost;
-  tensor.dtype = find_dtype(value, name, [&](const DTypeRow& row) {
-    return row.code == view.dtype.code && row.bits == view.dtype.bits && view.dtype.lanes == 1;
-  });
-  for (int dim = 0; dim < view.ndim; ++dim) {
-    tensor.shape.push_back(view.shape[dim]);
-    tensor.strides.push_back(view.strides[dim]);
-  }
+  if (!dlpack::is_reachable(view.device)) throw Unreadable(name);
+  dlpack::read_view(view, name, tensor);
+  tensor.dtype = known_dtype(value, name, dlpack::dtype_of(view.dtype));
 }
 
 void PyTorch::read_described(nb::handle value, std::string_view name, Access access,
@@ -193,11 +177,11 @@ void PyTorch::read_described(nb::handle value, std::string_view name, Access acc
   const std::string_view dtype = to_text(item_of(fields, 1), name);
   const nb::handle shape = item_of(fields, 2);
   const nb::handle strides = item_of(fields, 3);
-  require_rank(length_of(shape), name);
+  dlpack::require_rank(static_cast<std::int64_t>(length_of(shape)), name);
 
   tensor.data = PyLong_AsVoidPtr(item_of(fields, 0).ptr());
   tensor.device = static_cast<int>(to_integer(item_of(fields, 4), name));
-  tensor.dtype = find_dtype(value, name, [&](const DTypeRow& row) { return row.name == dtype; });
+  tensor.dtype = known_dtype(value, name, torch_dtype(dtype));
   for (std::size_t dim = 0; dim < length_of(shape); ++dim) {
     tensor.shape.push_back(to_integer(item_of(shape, dim), name));
     tensor.strides.push_back(to_integer(item_of(strides, dim), name));

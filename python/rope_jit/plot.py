@@ -10,8 +10,10 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import shutil
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -205,6 +207,21 @@ def _draw(figure: Figure, document: Row) -> None:
     figure.suptitle(f"{title} on {document['gpu']}", weight="bold")
 
 
+def _save(figure: Figure, output: Path) -> None:
+    """Replace a file whole, or leave it as it was. A device or a pipe is written to."""
+    kind = output.suffix[1:] or "png"
+    if output.exists() and not output.is_file():
+        figure.savefig(output, format=kind)
+        return
+    target = output.resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        figure.savefig(draft, format=kind)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+
+
 def _main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m rope_jit.plot",
@@ -227,7 +244,7 @@ def _main(words: list[str] | None = None) -> None:
         with matplotlib.rc_context(_STYLE):
             figure = Figure()
             _draw(figure, document)
-            figure.savefig(output)
+            _save(figure, output)
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
         sys.exit(f"{source} is not the JSON of rope-jit tune, rope-jit bench or bench/peers.py")
     except (OSError, ValueError) as error:

@@ -8,6 +8,8 @@
 namespace ropejit {
 
 inline constexpr int kOldestArch = 75;
+/// Beyond this, a number is a mistake and no architecture.
+inline constexpr int kLargestArch = 999;
 
 struct Compiled {
   std::string cubin;  ///< Empty for an architecture that is newer than this NVRTC.

@@ -5,11 +5,29 @@
 #include "generator/name.hpp"
 #include "generator/schedule.hpp"
 #include "runtime/cuda/resources.hpp"
+#include "runtime/load/stock.hpp"
 
 namespace ropejit {
 namespace {
 
 constexpr int kFirstOverlappingArch = 90;
+
+/// `refusal` says why the driver took no entry that is there.
+[[noreturn]] void report_miss(const Directories& caches, const Spec& spec, int arch,
+                              const std::string& refusal) {
+  const Stock stock = take_stock(caches, arch, name_of(spec));
+  const std::string anew = fmt::format("--kernel {} {}", name_of(spec.operation), stock.target);
+  const std::string cause = refusal.empty()
+                                ? ""
+                                : fmt::format(
+                                      ", but {}. Clear that cache, and name an NVRTC that is no "
+                                      "newer than the driver in ROPE_JIT_NVRTC",
+                                      refusal);
+  fail(ErrorCode::not_cached,
+       "ROPE_JIT_COMPILE is off, and no cache serves this call on sm_{}: {}{}. Run: rope-jit "
+       "precompile {}",
+       arch, stock.findings, cause, stock.rebuild.empty() || stock.usable ? anew : stock.rebuild);
+}
 
 }  // namespace
 
@@ -31,21 +49,15 @@ Kernel Kernels::obtain(const Spec& spec, const Gpu& gpu) {
     kernel.early_trigger = options_.early_trigger;
   }
   std::string refusal;
-  // Code for an earlier minor version runs too: sm_80 on sm_86.
-  for (int arch = gpu.arch; arch / 10 == gpu.arch / 10; --arch) {
+  for (const int arch : serving_architectures(gpu.arch)) {
     const std::optional<cache::KernelEntry> entry = builder_.find(spec, arch);
     if (!entry) continue;
     const CUresult result = load(*entry, kernel);
     if (result == CUDA_SUCCESS) return kernel;
-    refusal = fmt::format(" that the driver for CUDA {} accepts (one from NVRTC {} gave {})",
+    refusal = fmt::format("the driver for CUDA {} refused its code from NVRTC {} ({})",
                           driver_.version_text(), entry->compiler, driver_.error_name(result));
   }
-  if (!options_.compile) {
-    fail(ErrorCode::not_cached,
-         "ROPE_JIT_COMPILE is off, and no cache has a kernel for this call{}. Run: rope-jit "
-         "precompile --kernel {} --arch sm_{}",
-         refusal, name_of(spec.operation), gpu.arch);
-  }
+  if (!options_.compile) report_miss(cache_.searched(), spec, gpu.arch, refusal);
 
   const int driver_major = driver_.version / 1000;
   const Nvrtc& nvrtc = builder_.nvrtc(driver_major);

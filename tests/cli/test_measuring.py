@@ -126,6 +126,7 @@ def test_doctor_says_how_to_mend_what_is_missing(cli, gpu):
     assert "on or off" in checks(gpu, ROPE_JIT_TUNE="maybe")["settings"]
     assert "ROPE_JIT_CACHE_PATH" in checks(gpu, ROPE_JIT_CACHE_PATH="typo")["read-only cache"]
     assert "ROPE_JIT_CACHE_DIR" in checks(gpu, "--cache-dir config.json/x")["cache writing"]
+    gpu("precompile --head-dim 64")
     assert checks(gpu, status=0, ROPE_JIT_COMPILE="off", **NO_NVRTC)["NVRTC"].startswith("note")
 
 

@@ -3,7 +3,7 @@ import re
 import subprocess
 
 import pytest
-from command import NO_NVRTC, PLAIN, ROOT, operation_of
+from command import NO_NVRTC, PLAIN, PROGRAM, ROOT, operation_of
 
 WAN = "d128-interleaved-conj-bf16-grid-split22.21.21-complex.fp64-w8"
 
@@ -128,3 +128,18 @@ def test_stats_stay_out_of_printed_code(cli):
     result = cli("source --emit cuda --stats --json --arch 90")
     assert result.stdout == cli("source").stdout
     assert json.loads(result.stderr)["kernels"][0]["kernel"] == kernel_in(result.stdout)
+
+
+def test_an_output_file_is_replaced_whole_or_not_at_all(cli):
+    file, link = cli.folder / "kernel.cu", cli.folder / "link.cu"
+    file.write_text("// mine\n")
+    file.chmod(0o640)
+    link.symlink_to(file.name)
+    before = set(cli.folder.iterdir())
+    words = ["sh", "-c", 'ulimit -f 2; exec "$0" source -o link.cu', PROGRAM]
+    assert subprocess.run(words, cwd=cli.folder).returncode == 1
+    assert file.read_text() == "// mine\n"
+    cli("source -o link.cu")
+    assert file.read_text() == cli("source -o /dev/stdout").stdout == cli("source").stdout
+    assert (link.is_symlink(), file.stat().st_mode & 0o777) == (True, 0o640)
+    assert set(cli.folder.iterdir()) == before

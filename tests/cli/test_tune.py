@@ -169,3 +169,8 @@ def test_plots_show_what_was_measured(gpu):
     path.write_text(json.dumps(bench))
     subprocess.run([sys.executable, "-m", "rope_jit.plot", path], env=gpu.environment, check=True)
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+    chart = path.with_suffix(".png").read_bytes()
+    limited = ["sh", "-c", 'ulimit -f 2; exec "$@"', "-", sys.executable, plot.__code__.co_filename]
+    assert subprocess.run([*limited, path], env=gpu.environment).returncode == 1
+    assert path.with_suffix(".png").read_bytes() == chart

@@ -19,9 +19,17 @@ def test_help_has_examples_and_the_manual_has_every_option(cli, command):
     assert result.stderr == ""
     assert cli(f"help {command}").stdout == result.stdout
     assert f"\n  {command} " in cli("--help").stdout
+    everything = cli(f"{command} --help-all").stdout
     manual = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
-    options = re.findall(r"^  (?:-\w \[ )?(--[a-z-]+)", result.stdout, re.MULTILINE)
+    options = re.findall(r"^  (?:-\w \[ )?(--[a-z-]+)", everything, re.MULTILINE)
     assert [name for name in options if not re.search(f"{name}(?![a-z-])", manual)] == []
+
+
+def test_help_leaves_the_rare_options_to_help_all(cli):
+    short, full = (cli(f"precompile {flag}").stdout for flag in ("--help", "--help-all"))
+    assert all(f"  {name} " in short for name in ("--model", "--head-dim", "--check"))
+    assert ("--head-map" in short, "--head-map" in full) == (False, True)
+    assert "--help-all shows" in short
 
 
 def test_version_is_that_of_the_project(cli):
@@ -69,6 +77,8 @@ def test_version_is_that_of_the_project(cli):
         ("precompile --model config.json --dynamic-scales 0,1", "need an 8-bit output"),
         ("precompile --head-dim 64 --serving", "--serving needs --model"),
         ("precompile --model config.json --from x", "exclude each other"),
+        ("precompile --head-dim 64 --check --dry-run", "exclude each other"),
+        ("cache list --outdated", "goes only with prune"),
         ("cache", "name an action"),
         ("cache purne", "did you mean prune?"),
         ("cache clear --older-than 3d", "goes only with prune"),

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "request/translate.hpp"
+#include "ropejit/ropejit.h"
+
+// The structs of ropejit.h as calls. All throw `Error`, and none allocates otherwise.
+
+namespace ropejit::capi {
+
+/// Refuses the keywords by which Python asks for outputs, which C passes itself.
+Key option_named(std::string_view name);
+
+Call call_of(const RopejitCall& call);
+
+/// Only the shapes of its inputs and its norm are meaningful.
+Call without_outputs(const RopejitCall& call);
+
+Backward backward_of(const RopejitCall& forward, const RopejitGradients& gradients);
+
+}  // namespace ropejit::capi
