@@ -8,7 +8,6 @@
 #include "base/fail.hpp"
 #include "base/text.hpp"
 #include "cli/process.hpp"
-#include "generator/generate.hpp"
 
 namespace ropejit::cli {
 namespace {
@@ -69,10 +68,10 @@ std::filesystem::path find_nvdisasm(const std::filesystem::path& nvrtc) {
 
 }  // namespace
 
-Json kernel_statistics(const Compiled& compiled) {
+Json kernel_statistics(const Compiled& compiled, const std::string& symbol) {
   const std::string_view log =
-      section(compiled.log, fmt::format("entry function '{}'", kEntryPoint), "entry function");
-  const std::string_view ptx = section(compiled.ptx, fmt::format(".entry {}(", kEntryPoint), "\n}");
+      section(compiled.log, fmt::format("entry function '{}'", symbol), "entry function");
+  const std::string_view ptx = section(compiled.ptx, fmt::format(".entry {}(", symbol), "\n}");
   return {{"registers", number_before(log, " registers")},
           {"stack_bytes", number_before(log, " bytes stack frame")},
           {"spill_store_bytes", number_before(log, " bytes spill stores")},

@@ -109,6 +109,11 @@ ModelDescription read_given_model(const std::string& path, const Arguments& argu
   return model;
 }
 
+bool goes_with_model(std::string_view option) {
+  return option == "dtype" || option == "weight-dtype" ||
+         std::ranges::count(kOutputOptions, option) != 0;
+}
+
 std::vector<ModelCall> chosen_model_calls(const Arguments& arguments) {
   const std::optional<std::string> path = arguments.path("model");
   if (!path) {
@@ -117,8 +122,9 @@ std::vector<ModelCall> chosen_model_calls(const Arguments& arguments) {
     return {};
   }
   std::vector<std::string> allowed = arguments.given(shape_options());
-  allowed.insert(allowed.end(), {"dtype", "weight-dtype"});
-  allowed.insert(allowed.end(), kOutputOptions.begin(), kOutputOptions.end());
+  for (const std::string& name : arguments.given(kernel_options())) {
+    if (goes_with_model(name)) allowed.push_back(name);
+  }
   refuse_description(arguments, "--model", allowed);
   const ModelDescription model = read_given_model(*path, arguments);
   const std::vector<DType> dtypes = model_dtypes(arguments, model);

@@ -7,6 +7,7 @@
 #include "cli/kernel_options.hpp"
 #include "cli/model_options.hpp"
 #include "cli/spelling.hpp"
+#include "cli/workload_options.hpp"
 #include "generator/name.hpp"
 #include "generator/schedule.hpp"
 
@@ -14,7 +15,6 @@ namespace ropejit::cli {
 namespace {
 
 constexpr const char* kUsualTokens = "1..16384";
-constexpr std::int64_t kMostTokens = std::int64_t{1} << 24;
 
 /// A range doubles, which visits each size that has a tuning record of its own.
 std::vector<std::int64_t> token_counts(const std::vector<std::string>& items) {
@@ -32,19 +32,6 @@ std::vector<std::int64_t> token_counts(const std::vector<std::string>& items) {
   std::sort(counts.begin(), counts.end());
   counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
   return counts;
-}
-
-/// Tensors for which the planner chooses `op`.
-Workload workload_for(const Operation& op, std::vector<std::int64_t> heads) {
-  if (heads.empty()) heads = {32, op.per_head ? 32 : 8};
-  const int least = std::max(distinct_tensors(op), op.many_tensors ? kernel::kUsualPlaces + 1 : 1);
-  heads.resize(std::max<std::size_t>(heads.size(), least), heads.back());
-  return {.name = name_of(op),
-          .operation = op,
-          .heads = heads,
-          .fan = op.head_map == HeadMap::same ? 1 : 4,
-          .fused = op.grouped,
-          .shift = op.width < widest_access(op) ? op.width : 0};
 }
 
 std::vector<Workload> tuning_subjects(const Arguments& arguments) {
@@ -80,19 +67,6 @@ void add_backward_subjects(std::vector<Workload>& subjects) {
     workload.operation = *op;
     workload.in_place = false;
     subjects.push_back(workload);
-  }
-}
-
-void set_tensors(Workload& workload, const Arguments& arguments) {
-  if (arguments.has("heads")) workload.heads = arguments.integers("heads", 1, 1024);
-  workload.batch = arguments.integer("batch", 1, 65536).value_or(workload.batch);
-  workload.in_place = workload.in_place || arguments.has("in-place");
-  if (const auto layout = arguments.text("layout")) {
-    workload.layout = read_choice<Layout>("layout", *layout, kLayoutNames);
-  }
-  if (workload.heads.size() > kMaxTensors) {
-    misuse("--heads lists {} tensors, but a call has {} at most", workload.heads.size(),
-           kMaxTensors);
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "generator/constants.hpp"
 #include "generator/name.hpp"
 #include "generator/prune.hpp"
@@ -12,15 +14,21 @@ namespace {
 
 std::string_view launch_notes(const Schedule& schedule) {
   if (schedule.walks) {
-    return "// Launch rope(Params, WalkParams) on the blocks that the second deals out, then\n"
-           "// rope_weight_gradient(WalkParams). Both use dynamic shared memory.\n";
+    return "// Launch the first kernel on the blocks that WalkParams deals out, and then the one "
+           "that\n"
+           "// adds up the weights' gradients. Both use dynamic shared memory.\n";
   }
-  if (schedule.team == Team::token) {
-    return "// Launch rope(Params) on the blocks of its sections, with kScratchFloats of dynamic\n"
-           "// shared memory.\n";
+  return "// With --emit program, `rope-jit source` adds the code that fills Params and launches "
+         "it.\n";
+}
+
+/// The templates call their entry points `rope` and `rope_weight_gradient`.
+std::string with_symbols(std::string source, const Spec& spec) {
+  for (const char* suffix : {"", kTotalsSuffix}) {
+    const std::size_t at = source.find(fmt::format(" rope{}(const ", suffix));
+    if (at != std::string::npos) source.replace(at + 1, 4, entry_point(spec));
   }
-  return "// Launch rope(Params) on the blocks of its sections, of whole warps up to "
-         "kMaxBlockSize.\n";
+  return source;
 }
 
 std::string rotation_note(const Operation& op) {
@@ -42,11 +50,19 @@ std::string header(const Spec& spec) {
 
 }  // namespace
 
+std::string entry_point(const Spec& spec) {
+  std::string symbol = "rope_" + name_of(spec);
+  std::ranges::replace_if(
+      symbol, [](char c) { return c == '-' || c == '.'; }, '_');
+  return symbol;
+}
+
 std::string generate(const Spec& spec) {
   validate(spec);
   const std::string constants = spec_header(spec);
   const char* const root = spec.operation.backward ? "kernels/backward.cuh" : "kernels/forward.cuh";
-  return header(spec) + "\n" + keep_what_is_used(fold_flags(inline_headers(root, constants)));
+  return header(spec) + "\n" +
+         with_symbols(keep_what_is_used(fold_flags(inline_headers(root, constants))), spec);
 }
 
 std::string generate_for_compiler(const Spec& spec) {

@@ -7,9 +7,11 @@
 
 namespace ropejit {
 
-inline constexpr const char* kEntryPoint = "rope";
-/// The second kernel of a schedule that walks.
-inline constexpr const char* kTotalsEntryPoint = "rope_weight_gradient";
+/// The kernel's symbol, as a profiler shows it: "rope_" and its name, with '_' between all words.
+std::string entry_point(const Spec& spec);
+
+/// Added to that, it names the second kernel of a schedule that walks.
+inline constexpr const char* kTotalsSuffix = "_weight_gradient";
 
 /// The compiler options that affect code, apart from the architecture.
 inline constexpr std::array<const char*, 2> kCompileOptions{"--std=c++17", "--fmad=false"};

@@ -29,7 +29,7 @@ bool within_bound(const char* found, DType dtype, const Exact& exact, Verdict& v
   const double wanted = saturated(dtype, exact.value);
   if (value == wanted || (std::isnan(value) && std::isnan(wanted))) return true;
   const double error = std::abs(value - wanted);
-  const double bound = unit_in_last_place(dtype, std::abs(wanted) + exact.slack) / 2 + exact.slack;
+  const double bound = allowed_error(dtype, exact);
   verdict.largest_error = std::max(verdict.largest_error, error);
   verdict.share_of_bound = std::max(verdict.share_of_bound, error / bound);
   return error <= bound;
@@ -178,6 +178,11 @@ Verdict judge_task(const Sample& sample, Results& results, const Problem& proble
 }
 
 }  // namespace
+
+double allowed_error(DType dtype, const Exact& exact) {
+  const double largest = std::abs(saturated(dtype, exact.value)) + exact.slack;
+  return unit_in_last_place(dtype, largest) / 2 + exact.slack;
+}
 
 Verdict judge(const Sample& sample, Results results) {
   const Problem problem = sample.invocation.problem();

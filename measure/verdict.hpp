@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "measure/sample.hpp"
+#include "runtime/host/reference.hpp"
 
 namespace ropejit {
 
@@ -17,6 +18,9 @@ struct Verdict {
 
   [[nodiscard]] bool passed() const { return wrong == 0; }
 };
+
+/// By how much an element of this type may miss its exact, saturated value.
+double allowed_error(DType dtype, const Exact& exact);
 
 /// The bytes of each written buffer of a sample after a run; empty for the other buffers.
 using Results = std::vector<std::vector<char>>;

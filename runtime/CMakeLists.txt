@@ -5,8 +5,9 @@ ropejit_module(runtime
     host/locate.cpp host/reference.cpp host/reference_scales.cpp host/rows.cpp host/scalar.cpp
     host/team.cpp
     validate/arguments.cpp validate/bounds.cpp validate/coefficients.cpp validate/column_check.cpp
-    validate/index_check.cpp validate/norm.cpp validate/operands.cpp validate/overlap.cpp
-    validate/positions.cpp validate/resolve.cpp validate/scales.cpp validate/slots.cpp
+    validate/index_check.cpp validate/memory_check.cpp validate/norm.cpp validate/operands.cpp
+    validate/overlap.cpp validate/positions.cpp validate/resolve.cpp validate/scales.cpp
+    validate/slots.cpp
     plan/geometry.cpp plan/launches.cpp plan/plan.cpp plan/walk.cpp
     load/builder.cpp load/kernels.cpp load/stock.cpp
     tune/rehearsal.cpp tune/tuner.cpp

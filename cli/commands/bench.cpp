@@ -5,9 +5,12 @@
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
+#include "cli/kernel_options.hpp"
 #include "cli/machine.hpp"
+#include "cli/model_options.hpp"
 #include "cli/process.hpp"
 #include "cli/spelling.hpp"
+#include "cli/workload_options.hpp"
 #include "generator/name.hpp"
 #include "measure/experiment.hpp"
 #include "measure/latency.hpp"
@@ -41,7 +44,35 @@ std::vector<Workload> sweep_cases(const std::vector<std::string>& wanted) {
   return chosen;
 }
 
+/// What only --model takes.
+std::vector<OptionGroup> model_groups() {
+  OptionGroup kernel{"Kernel", {}};
+  for (const Option& option : kernel_options().options) {
+    if (goes_with_model(option.name)) kernel.options.push_back(option);
+  }
+  std::vector<OptionGroup> groups{model_options(), one_shape_options("Tensors, with --model"),
+                                  shape_options(), kernel};
+  for (OptionGroup& group : std::span(groups).subspan(2)) {
+    for (Option& option : group.options) option.rare = true;
+  }
+  return groups;
+}
+
+std::vector<Workload> model_workloads(const Arguments& arguments) {
+  if (!arguments.operands().empty())
+    misuse("'{}' names a workload, which does not go with --model", arguments.operands()[0]);
+  std::vector<Workload> workloads;
+  for (const ModelCall& call : chosen_model_calls(arguments))
+    workloads.push_back(shaped_workload(call.operation, call.heads, arguments));
+  return workloads;
+}
+
 std::vector<Workload> bench_workloads(const Arguments& arguments) {
+  arguments.allow_one_of({"model", "sweep"});
+  if (arguments.has("model")) return model_workloads(arguments);
+  for (const OptionGroup& group : model_groups()) {
+    for (const std::string& name : arguments.given(group)) misuse("--{} needs --model", name);
+  }
   std::vector<std::string> names = arguments.operands();
   if (arguments.has("sweep")) return sweep_cases(names);
   if (names.empty() && arguments.has("latency")) names = {"wan-causal", "decode"};
@@ -263,7 +294,7 @@ int run_bench(const Arguments& arguments) {
 }  // namespace
 
 Command bench_command() {
-  return {
+  Command command{
       .name = "bench",
       .summary = "check workloads against fp64, and time them against a copy",
       .operands = "[WORKLOAD...]",
@@ -276,6 +307,7 @@ Command bench_command() {
       .examples =
           "rope-jit bench --list\n"
           "rope-jit bench wan-causal decode --json\n"
+          "rope-jit bench --model config.json --tokens 64\n"
           "rope-jit bench --sweep head_dim layout",
       .options = {{"Options",
                    {{"list", nullptr, "list the workloads and run nothing"},
@@ -288,6 +320,8 @@ Command bench_command() {
                     kJsonOption,
                     kCsvOption}}},
       .run = run_bench};
+  for (const OptionGroup& group : model_groups()) command.options.push_back(group);
+  return command;
 }
 
 }  // namespace ropejit::cli

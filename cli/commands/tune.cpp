@@ -9,6 +9,7 @@
 #include "cli/process.hpp"
 #include "cli/spelling.hpp"
 #include "cli/tuning_cases.hpp"
+#include "cli/workload_options.hpp"
 #include "generator/name.hpp"
 #include "measure/search.hpp"
 
@@ -192,16 +193,13 @@ Command tune_command() {
             {{"tokens", "LIST",
               "counts, and ranges that double (default: a workload's own, else 1..16384)"},
              {"budget", "TIME", "for the whole run: 90s, 5m (default: 60s)"},
-             {"heads", "LIST", "of each tensor (default: the workload's or model's, else 32,8)"},
-             {"batch", "N", "samples (default: the workload's, else 1)"},
-             {"layout", "ORDER", "in memory: bshd (default), bhsd or sbhd"},
-             {"in-place", nullptr, "outputs overwrite the inputs"},
              {"backward", nullptr, "also tune the backward pass"},
              {"block-size", "LIST", "threads to try (default: 64,128,256,512)"},
              kDeviceOption,
              kCacheDirOption,
              kJsonOption,
              kCsvOption}},
+           tensor_options(),
            model_options()}),
       .run = run_tune};
 }

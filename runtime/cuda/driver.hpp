@@ -63,6 +63,7 @@ namespace ropejit {
   X(free_to_pool, cuMemFreeAsync, 11020)                             \
   X(allocate, cuMemAlloc, 3020)                                      \
   X(free, cuMemFree, 3020)                                           \
+  X(pointer_attribute, cuPointerGetAttribute, 4000)                  \
   X(fill, cuMemsetD8Async, 3020)                                     \
   X(copy, cuMemcpyAsync, 4000)
 
@@ -74,7 +75,8 @@ struct Gpu {
   std::string name;
   int arch;  ///< 90 for compute capability 9.0.
   int multiprocessors;
-  bool memory_pools;  ///< Some virtual GPUs have none.
+  bool memory_pools;       ///< Some virtual GPUs have none.
+  bool reads_host_memory;  ///< Any of it, as on Grace Hopper.
 };
 
 /// The CUDA driver, opened and initialised. It is never closed.

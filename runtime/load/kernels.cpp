@@ -77,14 +77,15 @@ CUresult Kernels::load(const cache::KernelEntry& entry, Kernel& kernel) const {
   CUlibrary library = nullptr;
   CUresult result =
       driver_.load_library(&library, entry.image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0);
-  const auto find = [&](CUkernel& handle, const char* name) {
-    if (result == CUDA_SUCCESS) result = driver_.library_kernel(&handle, library, name);
+  const auto find = [&](CUkernel& handle, const std::string& name) {
+    if (result == CUDA_SUCCESS) result = driver_.library_kernel(&handle, library, name.c_str());
     // Loading is lazy. Only this shows whether the GPU takes the image.
     CUfunction function = nullptr;
     if (result == CUDA_SUCCESS) result = driver_.kernel_function(&function, handle);
   };
-  find(kernel.main, kEntryPoint);
-  if (schedule_of(kernel.spec.operation).walks) find(kernel.totals, kTotalsEntryPoint);
+  const std::string symbol = entry_point(kernel.spec);
+  find(kernel.main, symbol);
+  if (schedule_of(kernel.spec.operation).walks) find(kernel.totals, symbol + kTotalsSuffix);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) driver_.check(result, "load a kernel");
   return result;
 }

@@ -23,6 +23,7 @@ struct Dealing {
   int lookahead;  ///< How far threads prefetch, in percent of the usual distance.
   int multiprocessors;
   std::int64_t max_threads;
+  bool clears = false;  ///< Also sets the parameters that no thread reads, to 0.
 };
 
 /// Sets all that the launches of a problem share. Returns the most tokens that a section may take

@@ -14,6 +14,7 @@ Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, const 
       schedule_(schedule_of(plan.operation)),
       lookahead_(dealing.lookahead),
       samples_per_launch_(problem.batch) {
+  if (dealing.clears) launch_.params = {};
   fill_params(problem, launch_.params);
   launch_.params.early_trigger = launch_.walk.early_trigger = 0;
   if (launch_.params.positions.grid_per_sample != 0) samples_per_launch_ = kernel::kInlineSamples;

@@ -7,6 +7,7 @@
 #include "runtime/cuda/kernel_chain.hpp"
 #include "runtime/cuda/timer.hpp"
 #include "runtime/tune/rehearsal.hpp"
+#include "runtime/validate/memory_check.hpp"
 
 namespace ropejit {
 namespace {
@@ -86,6 +87,7 @@ Launcher Tuner::launcher(const Problem& problem, const Plan& plan, const Gpu& gp
   const Key key{plan, static_cast<std::int16_t>(gpu.ordinal)};
   std::optional<Known> known = recall(key);
   if (!known) {
+    check_memory(driver_, gpu, problem, stream);
     known = first_choice(problem, plan, gpu);
     remember(key, *known);
   }

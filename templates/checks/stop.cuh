@@ -16,7 +16,7 @@ extern "C" __device__ void __assertfail(const char*, const char*, u32, const cha
 
 // Ends the job with a device-side assertion. Only the first thread to come here writes a message.
 // Inlined, it would put the checks' code ahead of the work's.
-__device__ __noinline__ void stop(Miss miss) {
+static __device__ __noinline__ void stop(Miss miss) {
   static char message[256];
   static u32 callers;
   if (atomicAdd(&callers, 1U) != 0) return;

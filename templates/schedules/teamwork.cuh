@@ -10,7 +10,7 @@
 // turn sums, and later ones get that result again, so a kernel has each of its two passes in one
 // place.
 
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
 DEVICE float* shared_memory() {
   extern __shared__ __align__(16) float floats[];
   return floats;

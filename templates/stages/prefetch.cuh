@@ -2,7 +2,7 @@
 
 #include "tiles.cuh"
 
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
 DEVICE void prefetch_line(const char* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }

@@ -2,7 +2,7 @@
 
 #include "basics.cuh"
 
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
 DEVICE float widen_half(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -10,7 +10,7 @@ DEVICE float widen_half(unsigned short bits) {
 }
 #endif
 
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
 DEVICE u32 narrow_to_half(float value) {
   unsigned short bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));

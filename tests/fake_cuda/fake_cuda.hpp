@@ -28,6 +28,8 @@ struct Script {
   std::vector<int> architectures{90};  ///< One GPU each.
   bool out_of_memory = false;
   bool memory_pools = true;
+  bool reads_host_memory = false;
+  const void* unknown_address = nullptr;  ///< Every other one is the GPU's.
   bool execute = true;  ///< False skips kernels and copies, for tests that only count.
   /// Microseconds that a launch takes on the made-up clock. A copy takes 10.
   std::function<double(const LaunchRecord&)> cost = [](const LaunchRecord&) { return 10.0; };

@@ -121,7 +121,7 @@ CUgraphNode_st prepare(CUfunction function, unsigned blocks, unsigned block_size
   CUgraphNode_st node{{kernel.entry_point, current_device(), block_size, false}, {}};
   const std::size_t name = source.find(": ") + 2;
   node.record.kernel = source.substr(name, source.find('\n') - name);
-  if (kernel.entry_point == "rope") {
+  if (!kernel.entry_point.ends_with("_weight_gradient")) {
     const auto& params = *static_cast<const ropejit::kernel::Params*>(arguments[0]);
     node.record.tokens_ahead = params.sections[0].tokens_ahead;
     node.record.early_trigger = params.early_trigger != 0;
@@ -197,6 +197,8 @@ CUresult device_attribute(int* value, CUdevice_attribute attribute, CUdevice dev
   if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 2);
   if (attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)
     return give(value, script().memory_pools ? 1 : 0);
+  if (attribute == CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)
+    return give(value, script().reads_host_memory ? 1 : 0);
   return give(value,
               attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? arch / 10 : arch % 10);
 }
@@ -399,6 +401,11 @@ CUresult allocate_from_pool(CUdeviceptr* address, size_t bytes, CUmemoryPool poo
 }
 
 CUresult free_to_pool(CUdeviceptr address, CUstream /*stream*/) { return free(address); }
+
+CUresult pointer_attribute(void* value, CUpointer_attribute /*attribute*/, CUdeviceptr address) {
+  if (reinterpret_cast<void*>(address) == script().unknown_address) return CUDA_ERROR_INVALID_VALUE;
+  return give(static_cast<unsigned*>(value), CU_MEMORYTYPE_DEVICE);
+}
 
 CUresult fill(CUdeviceptr target, unsigned char byte, size_t bytes, CUstream stream) {
   return enqueue(stream, [=] {

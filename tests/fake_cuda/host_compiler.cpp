@@ -28,7 +28,8 @@ std::string text_of(const char* name) {
 
 HostKernel compile_for_host(const std::string& source, const std::string& entry_point) {
   std::string whole = source;
-  for (const char* name : {"rope", "rope_weight_gradient"}) {
+  const std::string first = entry_point.substr(0, entry_point.rfind("_weight_gradient"));
+  for (const std::string& name : {first, first + "_weight_gradient"}) {
     if (source.find(fmt::format(" {}(const", name)) == std::string::npos) continue;
     whole +=
         fmt::format("extern \"C\" const ExecutorKernel {0}_entry = Entry<{0}>::kKernel;\n", name);

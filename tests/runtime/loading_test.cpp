@@ -79,6 +79,19 @@ TEST_F(Loading, MissWithCompilingOffPrintsTheCommand) {
       ErrorCode::not_cached));
 }
 
+TEST_F(Loading, HostMemoryThatIsCalledAGpusIsRefused) {
+  Probe probe;
+  for (const Tensor& tensor : {probe.call.tensors[0].input, probe.call.coefficients.first}) {
+    script.unknown_address = tensor.data;
+    Engine engine = new_engine();
+    for (int attempt = 0; attempt < 2; ++attempt)
+      EXPECT_TRUE(fails_with([&] { probe.run(engine); }, {"has device 0", "kHost"}));
+  }
+  script.reads_host_memory = true;
+  Engine engine = new_engine();
+  EXPECT_TRUE(probe.run(engine));
+}
+
 TEST_F(Loading, UnusableCacheCostsOneWarning) {
   std::ofstream(cache.path() / "file") << "not a directory";
   for (const auto& directory : {cache.path() / "file", std::filesystem::path()}) {
