@@ -190,9 +190,9 @@ def test_a_new_thread_obeys_set_num_threads(run_python):
         from rope_jit import apply
 
         def count_started_threads():
-            before = len(os.listdir("/proc/self/task"))
+            before = set(os.listdir("/proc/self/task"))
             apply(x, angles=angles)
-            return len(os.listdir("/proc/self/task")) - before
+            return len(set(os.listdir("/proc/self/task")) - before)
 
         x, angles = torch.ones(1, 1024, 32, 128), torch.ones(1024, 64)
         for threads in (1, 3):

@@ -23,7 +23,10 @@ class Buffers : public FakeGpu {
 };
 
 template <class Struct>
-bool points_into(const Struct& object, const Sample& sample) {
+bool points_into(Struct object, const Sample& sample) {
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&object);  // It may hold most of an old pointer.
+#endif
   for (std::size_t at = 0; at + sizeof(void*) <= sizeof object; at += sizeof(void*)) {
     const void* word = nullptr;
     std::memcpy(&word, reinterpret_cast<const char*>(&object) + at, sizeof word);
