@@ -1,5 +1,7 @@
 #include "runtime/engine.hpp"
 
+#include "base/log.hpp"
+#include "generator/name.hpp"
 #include "runtime/cuda/resources.hpp"
 #include "runtime/host/reference.hpp"
 #include "runtime/host/rows.hpp"
@@ -24,6 +26,7 @@ void Engine::run(const Problem& problem, Stream stream) {
     check_values(problem, stream);
     if (!run_rows(problem)) run_on_host(problem);
     ++counters_.host_calls;
+    if (options_.log) log_line("on the CPU: {}", name_of(make_plan(problem).operation));
     return;
   }
   GpuSide& side = gpu_side();
