@@ -6,6 +6,7 @@
 #include <ropejit/ropejit.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #ifdef ON_GPU
 #include <cuda_runtime_api.h>
@@ -27,24 +28,40 @@ static void check_cuda(cudaError_t status) {
 }
 #endif
 
-/* A dense tensor that the host can read and write too. */
+static void copy(void* to, const void* from, size_t bytes) {
+#ifdef ON_GPU
+  check_cuda(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
+#else
+  memcpy(to, from, bytes);
+#endif
+}
+
+/* A dense tensor, whose values are not set. */
 static DLTensor new_tensor(uint8_t code, uint8_t bits, int ndim, int64_t* shape) {
   DLTensor tensor = {.ndim = ndim, .dtype = {code, bits, 1}, .shape = shape};
   size_t bytes = bits / 8;
   for (int dim = 0; dim < ndim; ++dim) bytes *= (size_t)shape[dim];
 #ifdef ON_GPU
   tensor.device.device_type = kDLCUDA;
-  check_cuda(cudaMallocManaged(&tensor.data, bytes, cudaMemAttachGlobal));
+  check_cuda(cudaMalloc(&tensor.data, bytes));
 #else
   tensor.device.device_type = kDLCPU;
-  tensor.data = calloc(1, bytes);
+  tensor.data = malloc(bytes);
   require(tensor.data != NULL, "out of memory");
 #endif
   return tensor;
 }
 
 static void fill(DLTensor tensor, int count, float value) {
-  for (int i = 0; i < count; ++i) ((float*)tensor.data)[i] = value;
+  float values[Q_HEADS * HEAD_DIM];
+  for (int i = 0; i < count; ++i) values[i] = value;
+  copy(tensor.data, values, (size_t)count * sizeof value);
+}
+
+static float element(DLTensor tensor, int64_t index) {
+  float value;
+  copy(&value, (const float*)tensor.data + index, sizeof value);
+  return value;
 }
 
 /* Names are looked up here, once, and not in each call. */
@@ -73,11 +90,10 @@ int main(void) {
   const DLTensor slots = new_tensor(kDLInt, 64, 1, &tokens);
   const DLTensor weight = new_tensor(kDLFloat, 32, 1, &channels);
   const DLTensor frequencies = new_tensor(kDLFloat, 64, 1, &pairs);
-  int64_t* const position = positions.data;
-  int64_t* const slot = slots.data;
   fill(weight, HEAD_DIM, 0.5F);
-  for (int pair = 0; pair < pairs; ++pair)
-    ((double*)frequencies.data)[pair] = pow(1e6, -2.0 * pair / HEAD_DIM);
+  double radians[HEAD_DIM / 2];
+  for (int pair = 0; pair < pairs; ++pair) radians[pair] = pow(1e6, -2.0 * pair / HEAD_DIM);
+  copy(frequencies.data, radians, sizeof radians);
 
   const DLTensor tensors[] = {q, k, v};
   const DLTensor outputs[] = {q, k_cache, v_cache};
@@ -110,17 +126,18 @@ int main(void) {
     fill(q, Q_HEADS * HEAD_DIM, -3.0F);
     fill(k, KV_HEADS * HEAD_DIM, 4.0F);
     fill(v, KV_HEADS * HEAD_DIM, (float)token + 1.0F);
-    *position = 100 + token;
-    *slot = 2 * PAGE_ROWS - 1 + token;
+    const int64_t position = 100 + token, slot = 2 * PAGE_ROWS - 1 + token;
+    copy(positions.data, &position, sizeof position);
+    copy(slots.data, &slot, sizeof slot);
 #ifdef ON_GPU
     check_cuda(cudaGraphLaunch(step, stream));
     check_cuda(cudaStreamSynchronize(stream));
 #else
     check(ropejit_apply(runtime, &call, NULL));
 #endif
-    const int64_t row = *slot * KV_HEADS * HEAD_DIM;
-    printf("position %d: q %.4f, cached k %.4f, cached v %.4f\n", (int)*position, *(float*)q.data,
-           ((float*)k_cache.data)[row], ((float*)v_cache.data)[row]);
+    const int64_t row = slot * KV_HEADS * HEAD_DIM;
+    printf("position %d: q %.4f, cached k %.4f, cached v %.4f\n", (int)position, element(q, 0),
+           element(k_cache, row), element(v_cache, row));
   }
 
   const char* kernel = NULL;

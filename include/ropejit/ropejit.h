@@ -75,8 +75,7 @@ typedef struct RopejitGradients {
 /* Compiles, caches, tunes and launches kernels. Any number of threads may share one. */
 typedef struct RopejitRuntime RopejitRuntime;
 
-/* Takes its settings from the ROPE_JIT_* variables. `cache_dir` overrides one, unless it is null.
- */
+/* Takes its settings from the ROPE_JIT_* variables. A `cache_dir` that is not null wins. */
 int32_t ropejit_create(const char* cache_dir, RopejitRuntime** runtime);
 void ropejit_destroy(RopejitRuntime* runtime);
 

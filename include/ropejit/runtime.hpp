@@ -91,10 +91,9 @@ class ROPEJIT_API Runtime {
 /// follows from the shapes of the inputs and the norm alone.
 [[nodiscard]] ROPEJIT_API std::size_t workspace_size(const Call& forward);
 
-/// The kernel that `call` needs on a GPU of any architecture, as `Runtime::precompile` and
-/// `rope-jit
-/// --kernel` take it. It needs no GPU: of a GPU's tensors, the addresses count only for their
-/// alignment and overlap. Throws `Error` for a call that is invalid or has nothing to do.
+/// The kernel that `call` needs on a GPU of any architecture, by the name that `precompile` and the
+/// command's `--kernel` take. It needs no GPU: of a GPU's tensors, the addresses count only for
+/// their alignment and overlap. Throws `Error` for a call that is invalid or has nothing to do.
 [[nodiscard]] ROPEJIT_API std::string kernel_name(const Call& call);
 
 /// The same for the arguments of `Runtime::backward`.
