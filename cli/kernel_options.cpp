@@ -276,7 +276,7 @@ OptionGroup kernel_options() {
 }
 
 OptionGroup knob_options() {
-  return {"Knobs, which change speed and no result",
+  return {"Knobs, which are for speed",
           {{"heads-per-thread", "N", "1 to 8", true},
            {"hints", "KIND", "cache hints: none, keep_table, stream_loads or stream_both", true}}};
 }

@@ -8,6 +8,7 @@
 #include <map>
 #include <numeric>
 
+#include "base/names.hpp"
 #include "base/text.hpp"
 #include "cli/usage.hpp"
 #include "runtime/cuda/nvrtc.hpp"
@@ -82,11 +83,9 @@ std::string plain_word(std::string_view text) {
 
 std::size_t read_index(std::string_view option, std::string_view text,
                        std::span<const std::string_view> names) {
-  const auto found = std::find(names.begin(), names.end(), plain_word(text));
-  if (found == names.end()) {
-    misuse("--{} is '{}', but must be one of {}", option, text, fmt::join(names, ", "));
-  }
-  return found - names.begin();
+  const auto found = find_named<std::size_t>(names, plain_word(text));
+  if (!found) misuse("--{} is '{}', but must be one of {}", option, text, fmt::join(names, ", "));
+  return *found;
 }
 
 DType read_dtype(std::string_view option, std::string_view text, DTypeSet allowed) {

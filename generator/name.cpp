@@ -7,6 +7,7 @@
 
 #include "base/dtype.hpp"
 #include "base/fail.hpp"
+#include "base/names.hpp"
 #include "base/text.hpp"
 
 namespace ropejit {
@@ -154,9 +155,9 @@ class NameReader {
   template <class Enum, std::size_t N>
   [[nodiscard]] Enum expect(const std::array<std::string_view, N>& names, std::string_view word,
                             std::string_view expected) const {
-    const auto found = std::find(names.begin(), names.end(), word);
-    if (found == names.end()) reject_word(expected);
-    return static_cast<Enum>(found - names.begin());
+    const std::optional<Enum> found = find_named<Enum>(names, word);
+    if (!found) reject_word(expected);
+    return *found;
   }
 
   /// Counts `names` from 1, and gives 0 for none of them.

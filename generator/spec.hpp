@@ -98,7 +98,7 @@ struct Operation {
   bool operator==(const Operation&) const = default;
 };
 
-/// Compiled-in choices that change speed and never a result.
+/// Compiled-in choices that change speed. `keeps_bits` tells whether they change nothing else.
 struct Knobs {
   std::uint8_t heads_per_thread = 1;
   CacheHints hints = CacheHints::none;

@@ -1,4 +1,5 @@
 #include "measure/workload.hpp"
+#include "base/names.hpp"
 
 #include <fmt/format.h>
 
@@ -37,9 +38,7 @@ void for_each_plain_field(AnyWorkload& workload, const Visit& visit) {
 Workload read_workload(const nlohmann::ordered_json& row) {
   Workload workload{.name = row.at("name").get<std::string>(),
                     .operation = parse_operation(row.at("kernel").get<std::string>())};
-  const auto* const layout =
-      std::find(kLayoutNames.begin(), kLayoutNames.end(), row.value("layout", "bshd"));
-  workload.layout = static_cast<Layout>(layout - kLayoutNames.begin());
+  workload.layout = find_named<Layout>(kLayoutNames, row.value("layout", "bshd")).value();
   for_each_plain_field(workload,
                        [&](const char* key, auto& field) { field = row.value(key, field); });
   return workload;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/fail.hpp"
+#include "base/names.hpp"
 #include "generator/words.hpp"
 
 namespace ropejit::models {
@@ -12,9 +13,9 @@ namespace {
 
 template <class Enum, class Names>
 bool choose(const Names& names, const std::string& word, Enum& choice) {
-  const auto found = std::ranges::find(names, word);
-  if (found != names.end()) choice = static_cast<Enum>(found - names.begin());
-  return found != names.end();
+  const std::optional<Enum> found = find_named<Enum>(names, word);
+  choice = found.value_or(choice);
+  return found.has_value();
 }
 
 /// families.jsonc lists the words.

@@ -9,6 +9,7 @@
 
 #include "base/axes.hpp"
 #include "base/fail.hpp"
+#include "base/names.hpp"
 #include "models/norm.hpp"
 #include "models/option.hpp"
 #include "models/scaling.hpp"
@@ -26,9 +27,7 @@ namespace {
 
 template <class Enum, std::size_t Count>
 Enum named(const std::array<std::string_view, Count>& names, const Field& trait) {
-  if (!trait) return Enum{};
-  return static_cast<Enum>(std::find(names.begin(), names.end(), trait.text_or("")) -
-                           names.begin());
+  return trait ? find_named<Enum>(names, trait.text_or("")).value() : Enum{};
 }
 
 void read_heads(RopeDescription& rope, const Fields& fields) {

@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "base/fail.hpp"
+#include "base/names.hpp"
 #include "models/option.hpp"
 
 namespace ropejit::models {
@@ -33,12 +34,12 @@ Scaling::Kind scaling_kind(const Field& parameters, const Field& aliases) {
     refuse("{} is \"mrope\", but {} is missing; add it, or pass {} and {}", type.name(),
            parameters["mrope_section"].name(), option("split"), option("scaling"));
   }
-  const auto* known = std::find(kScalingNames.begin(), kScalingNames.end(), name);
-  if (known == kScalingNames.end()) {
+  const auto known = find_named<Scaling::Kind>(kScalingNames, name);
+  if (!known) {
     fail(ErrorCode::unsupported, "{} is {}, an unknown scaling; pass one of {} with {}, or {}",
          type.name(), shown(given), fmt::join(kScalingNames, ", "), option("scaling"), kTryPatch);
   }
-  return static_cast<Scaling::Kind>(known - kScalingNames.begin());
+  return *known;
 }
 
 Field required(const Field& field) {

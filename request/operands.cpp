@@ -5,6 +5,7 @@
 
 #include "base/dtype.hpp"
 #include "base/fail.hpp"
+#include "base/names.hpp"
 #include "request/reader.hpp"
 
 namespace ropejit {
@@ -37,10 +38,9 @@ class OperandReader : OptionReader {
     const std::string_view layout = request_.text("layout", "");
     packed_tokens_ = layout == "thd";
     if (packed_tokens_) return;
-    const auto* const known = std::ranges::find(kLayoutNames, layout);
-    if (known == kLayoutNames.end())
-      refuse("layout is '{}'; use 'bshd', 'bhsd', 'sbhd' or 'thd'", layout);
-    call_.layout = static_cast<Layout>(known - kLayoutNames.begin());
+    const auto known = find_named<Layout>(kLayoutNames, layout);
+    if (!known) refuse("layout is '{}'; use 'bshd', 'bhsd', 'sbhd' or 'thd'", layout);
+    call_.layout = *known;
     if (call_.layout == Layout::bhsd && request_.has("head_dim")) {
       refuse("head_dim needs heads last, but layout is 'bhsd'");
     }

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <fmt/ranges.h>
-
-#include <algorithm>
 #include <array>
 #include <initializer_list>
 
 #include "base/fail.hpp"
+#include "base/names.hpp"
 #include "request/translate.hpp"
 
 namespace ropejit {
@@ -37,12 +35,8 @@ class OptionReader {
   template <class Choice, std::size_t kCount>
   void read_choice(Key key, const std::array<std::string_view, kCount>& names,
                    Choice& choice) const {
-    if (!request_.has(key)) return;
-    const std::string_view word = request_.text(key, "");
-    const auto* const known = std::ranges::find(names, word);
-    if (known == names.end())
-      refuse("{} is '{}'; use one of '{}'", key.text(), word, fmt::join(names, "', '"));
-    choice = static_cast<Choice>(known - names.begin());
+    if (request_.has(key))
+      choice = require_named<Choice>(names, key.text(), request_.text(key, ""));
   }
 
   void read_option(Key key, Tensor& tensor) const {

@@ -6,6 +6,7 @@
 
 #include "base/dtype.hpp"
 #include "base/fail.hpp"
+#include "base/names.hpp"
 #include "request/reader.hpp"
 
 namespace ropejit {
@@ -106,10 +107,9 @@ class ArithmeticReader : OptionReader {
       const Value given = request_.of_tensor("norm", index, call_.tensors.size());
       if (given == nullptr) continue;
       const std::string_view word = request_.as_text(given, "norm");
-      const auto* const known = std::find(kNormNames.begin() + 1, kNormNames.end(), word);
-      if (known == kNormNames.end())
+      const NormScope scope = find_named<NormScope>(kNormNames, word).value_or(NormScope::none);
+      if (scope == NormScope::none)
         refuse("norm is '{}'; use 'per_head', 'across_heads' or None", word);
-      const auto scope = static_cast<NormScope>(known - kNormNames.begin());
       if (call_.norm.scope != NormScope::none && call_.norm.scope != scope)
         refuse("norm has both 'per_head' and 'across_heads'; make a call for each");
       call_.norm.scope = scope;

@@ -4,16 +4,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include <fmt/ranges.h>
-
 #include "base/fail.hpp"
+#include "base/names.hpp"
 #include "generator/words.hpp"
 #include "models/model.hpp"
 #include "models/rope.hpp"
@@ -34,22 +32,6 @@ std::optional<T> rope_option(const nb::dict& options, const char* name, const ch
          expected);
   }
   return value;
-}
-
-Ladder ladder_named(const std::string& name) {
-  const auto* found = std::find(models::kLadderNames.begin(), models::kLadderNames.end(), name);
-  if (found == models::kLadderNames.end()) {
-    refuse("ladder is '{}', but must be 'shared', 'per_axis' or 'dealt'", name);
-  }
-  return static_cast<Ladder>(found - models::kLadderNames.begin());
-}
-
-Pairing pairing_named(const std::string& name) {
-  const auto* found = std::ranges::find(kPairingNames, name);
-  if (found == kPairingNames.end()) {
-    refuse("pairing is '{}'; use one of '{}'", name, fmt::join(kPairingNames, "', '"));
-  }
-  return static_cast<Pairing>(found - kPairingNames.begin());
 }
 
 PerAxis per_axis(const nb::dict& given, const char* name) {
@@ -76,13 +58,13 @@ RopeOptions rope_options(const nb::dict& given) {
     if (options.pairing == Pairing::interleaved) {
       refuse("interleaved and pairing exclude each other; give one of them");
     }
-    options.pairing = pairing_named(*pairing);
+    options.pairing = require_named<Pairing>(kPairingNames, "pairing", *pairing);
   }
   if (const auto round_robin = rope_option<bool>(given, "round_robin", "a bool")) {
     options.axis_order = *round_robin ? AxisOrder::round_robin : AxisOrder::sections;
   }
   if (const auto ladder = rope_option<std::string>(given, "ladder", "a str")) {
-    options.ladder = ladder_named(*ladder);
+    options.ladder = require_named<Ladder>(models::kLadderNames, "ladder", *ladder);
   }
   options.split = per_axis(given, "split");
   return options;
