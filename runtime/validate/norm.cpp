@@ -84,7 +84,10 @@ void settle_types(Problem& problem) {
     for (std::size_t i = problem.tasks.size(); i-- > 0;) {
       if (const auto own = problem.tasks[i].spec.vectors[vector.place]) dtype = own;
     }
-    if (!dtype && vector.place == kernel::kWeight) dtype = problem.tasks[0].spec.input;
+    // That of the forward's input, so that `backward_of` foretells a backward's kernel.
+    const TensorSpec& first = problem.tasks[0].spec;
+    if (!dtype && vector.place == kernel::kWeight)
+      dtype = problem.operation.backward ? first.output : first.input;
     for (Task& task : problem.tasks) {
       if (const auto own = task.spec.vectors[vector.place]) dtype = own;
       if (!vector.of_norm() || task.spec.norm != NormScope::none)
