@@ -175,6 +175,9 @@ void bind_engine(nb::module_& module) {
   });
   module.def("validate", validate);
   module.def("check_values", check_values);
+  module.def("fingerprint", [](const nb::tuple& values, nb::handle describe) {
+    return pytorch().fingerprint(values, describe);
+  });
   module.def("inspect_capsule", inspect_capsule);
   module.def("words", list_words);
   module.def("statistics", read_statistics);

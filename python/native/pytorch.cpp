@@ -10,6 +10,8 @@
 namespace ropejit::python {
 namespace {
 
+constexpr std::size_t kMostDimensions = 8;
+
 constexpr std::pair<std::string_view, DType> kTorchDTypes[]{
     {"torch.bfloat16", DType::bf16},
     {"torch.float32", DType::fp32},
@@ -244,6 +246,34 @@ nb::object PyTorch::quick_empty_like(nb::handle tensor, nb::handle dtype) const 
 
 bool PyTorch::is_contiguous(nb::handle tensor) const {
   return is_true(call_with(is_contiguous_, tensor));
+}
+
+nb::object PyTorch::fingerprint(const nb::tuple& values, nb::handle describe) const {
+  nb::object key = checked(PyTuple_New(Py_SIZE(values.ptr())));
+  for (std::size_t index = 0; index < length_of(values); ++index) {
+    const nb::handle value = item_of(values, index);
+    DLTensor view{};
+    if (exchange_ == nullptr || !is_exact_tensor(value) ||
+        exchange_->dltensor_from_py_object_no_sync(value.ptr(), &view) != 0 ||
+        static_cast<std::size_t>(view.ndim) > kMostDimensions) {
+      PyErr_Clear();
+      set_item(key, index, call_with(describe, value));
+      continue;
+    }
+    std::array<std::int64_t, 6 + 2 * kMostDimensions> facts{
+        static_cast<std::int64_t>(value.type().is(tensor_type_)),
+        static_cast<std::int64_t>(
+            is_true(checked(PyObject_GetAttr(value.ptr(), requires_grad_name_.ptr())))),
+        view.device.device_type,
+        view.device.device_id,
+        view.dtype.code,
+        view.dtype.bits};
+    auto* end = std::copy_n(view.shape, view.ndim, facts.begin() + 6);
+    end = std::copy_n(view.strides, view.ndim, end);
+    const auto size = static_cast<std::size_t>(end - facts.begin()) * sizeof(std::int64_t);
+    set_item(key, index, nb::bytes(facts.data(), size));
+  }
+  return key;
 }
 
 void PyTorch::mark_written(const nb::tuple& tensors) const {

@@ -49,6 +49,10 @@ class PyTorch {
   [[nodiscard]] nb::object quick_empty_like(nb::handle tensor, nb::handle dtype) const;
   [[nodiscard]] bool is_contiguous(nb::handle tensor) const;
 
+  /// Returns a key that is equal for two tuples only if their tensors have the same classes, sizes,
+  /// strides, dtypes, devices and `requires_grad`. `describe` gives that of any other item.
+  [[nodiscard]] nb::object fingerprint(const nb::tuple& values, nb::handle describe) const;
+
   /// Tells autograd that these tensors have new values.
   void mark_written(const nb::tuple& tensors) const;
 

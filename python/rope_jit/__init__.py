@@ -11,7 +11,7 @@ from rope_jit import _native
 # `rope_jit.plot` needs no PyTorch. With it, this import registers the operators of exported graphs.
 if TYPE_CHECKING or find_spec("torch"):
     from rope_jit._apply import apply
-    from rope_jit._patch import Patch, patch
+    from rope_jit._patch import Finding, Patch, patch
     from rope_jit._rope import Rope
     from rope_jit._statistics import Statistics, statistics
 else:
@@ -25,6 +25,7 @@ else:
 __version__: str = _native.version
 
 __all__ = [
+    "Finding",
     "Patch",
     "Rope",
     "Statistics",

@@ -8,9 +8,9 @@ import contextlib
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable
-from operator import attrgetter
-from types import SimpleNamespace
+import weakref
+from collections.abc import Callable, Iterator
+from types import MethodType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +54,7 @@ def _maybe() -> bool:
 # The public names are Python around the private ones, which a warm call would notice.
 is_tracing = _find("torch._C:_is_tracing") or _find("torch.jit:is_tracing") or bool
 increment_version = _find("torch._C:_increment_version") or torch.autograd.graph.increment_version
+assert_async = _find("torch:_assert_async") or torch._assert
 current_gpu = _find("torch._C:_cuda_getDevice") or torch.cuda.current_device
 
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack") or _maybe
@@ -67,6 +68,9 @@ INTERCEPTORS = (
     _transforms or _maybe,
     is_tracing,
 )
+
+# Whether autocast may be on for any device, whether `torch.func` is, and whether a trace records.
+MODES = (_find("torch._C:_is_any_autocast_enabled") or _maybe, _transforms or bool, is_tracing)
 
 # An object, and the name of its attribute that is negative outside forward-mode differentiation.
 DUAL_LEVEL: tuple[object, str] = (
@@ -167,12 +171,6 @@ def outside_selective_checkpoint() -> Any:
     return contextlib.nullcontext()
 
 
-def without_compiling() -> Any:
-    """Return a context in which compiled functions run eagerly. It does not import the compiler."""
-    may_exist = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if may_exist else contextlib.nullcontext()
-
-
 def constant_to_dynamo(function: _Function) -> _Function:
     """Do what `torch.compiler.assume_constant_result` does, without importing all of Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -199,38 +197,31 @@ def dynamo_feeds_inductor() -> bool:
     return getattr(backend, "_compiler_name", None) == "inductor"
 
 
-# For a tensor that is known to have a version, at the cost of no Python call.
-known_version: Callable[[Tensor], int] = attrgetter("_version")
-
-
-def version_of(x: Tensor) -> int | None:
-    """Return how often `x` was written to, where PyTorch counts that."""
-    return None if x.is_inference() else x._version
-
-
-def obstacle(callee: Any) -> str | None:
-    """Return why calling a module does more than run its class's forward. Others have no reason."""
-    if not isinstance(callee, Module):
-        return None
+def has_hooks(module: Module) -> bool:
+    """Tell whether calling a module does more than run its forward."""
     try:
-        if (
-            callee._forward_hooks
-            or callee._forward_pre_hooks
-            or callee._backward_hooks
-            or callee._backward_pre_hooks
-        ):
-            return "it has a hook"
-        if (
-            modules._global_forward_hooks
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or modules._global_forward_hooks
             or modules._global_forward_pre_hooks
             or modules._global_backward_hooks
             or modules._global_backward_pre_hooks
-        ):
-            return "there is a hook on all modules"
-        replaced = "forward" in callee.__dict__ or callee._compiled_call_impl is not None
+        )
     except AttributeError as error:
         raise _missing(f"the modules' {error.name}", "patch") from None
-    return "something else has replaced its forward" if replaced else None
+
+
+def is_compiled(module: Module) -> bool:
+    """Tell whether `Module.compile` was called on it."""
+    return module._compiled_call_impl is not None
+
+
+def members(module: Module) -> tuple[dict[str, Any], ...]:
+    """Return a module's parameters, buffers and children, by name."""
+    return module._parameters, module._buffers, module._modules
 
 
 def parameter(module: Module, name: str) -> Any:
@@ -239,16 +230,94 @@ def parameter(module: Module, name: str) -> Any:
     return getattr(module, name) if found is None else found
 
 
-def without_weights(module: Module) -> dict[str, Any]:
-    """Return the attributes of `module`, less its tensors and the children that have parameters."""
-    state = {key: value for key, value in vars(module).items() if not isinstance(value, Tensor)}
-    if not state.keys() >= {"_parameters", "_buffers", "_modules"}:
-        raise _missing("Module._parameters", "patch")
-    for key in ("_parameters", "_buffers"):
-        state[key] = {name: None for name, value in state[key].items() if value is None}
-    state["_modules"] = {
-        name: child
-        for name, child in state["_modules"].items()
-        if child is None or next(child.parameters(), None) is None
-    }
-    return state
+def uncompiled(function: Any) -> Any:
+    """Return the function that `torch.compile` was given for this one, or None."""
+    inner = getattr(function, "_torchdynamo_orig_callable", None)
+    return inner if function.__globals__.get("__name__") == "torch._dynamo.eval_frame" else None
+
+
+def references(x: Any) -> tuple[int, ...]:
+    """Count what refers to a tensor, to its memory, and to the tensor of which it is a view."""
+    storage, counts = x.untyped_storage(), []
+    for each in (x,) if x._base is None else (x, x._base):
+        counts += [sys.getrefcount(each), each._use_count(), weakref.getweakrefcount(each)]
+    users = private("torch._C:_storage_Use_Count", "patch")(storage._cdata)
+    # Memory that came from another library cannot be resized.
+    return *counts, users, sys.getrefcount(storage), storage.resizable()
+
+
+DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode") or object
+NO_TORCH_FUNCTION = _find("torch._C:_disabled_torch_function_impl")
+
+
+def without_storage(cls: type, shape: Any, strides: Any, dtype: Any, device: Any) -> Any:
+    """Return a tensor of a subclass that has no memory."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(cls, shape, strides, dtype=dtype, device=device)
+
+
+def outside_python_dispatch() -> Any:
+    """Return a context in which operators on plain tensors reach no dispatch mode."""
+    return private("torch._C:_DisableTorchDispatch", "patch")()
+
+
+@contextlib.contextmanager
+def unobserved(symbolic: bool) -> Iterator[None]:
+    """Hide operators from this thread's modes, and run them as outside `inference_mode`."""
+    grad = torch.is_grad_enabled()
+    with contextlib.ExitStack() as stack:
+        if _dispatch_modes() or symbolic:
+            stack.enter_context(outside_modes())
+        stack.enter_context(private("torch._C:DisableTorchFunction", "patch")())
+        if symbolic:
+            stack.enter_context(
+                private("torch._dispatch.python:enable_python_dispatcher", "patch")()
+            )
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(grad))
+        yield
+
+
+def formula_of(size: torch.SymInt) -> Any:
+    """Return a symbolic int as an expression of SymPy's."""
+    return size.node.expr
+
+
+def while_tracing(function: Callable[..., None], given: tuple[Any, ...]) -> None:
+    """Have Dynamo call `function(memo, *given)` at once, untraced and with fake tensors.
+
+    `memo` is a dict that lasts as long as the graph's symbols do.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_untraced)
+
+
+def _call_untraced(context: Any) -> None:
+    function, given = (
+        _as_python(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker())
+        for name in ("function", "given")
+    )
+    graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    function(vars(graph).setdefault("_rope_jit_memo", {}), *given)
+
+
+def _as_python(variable: Any) -> Any:
+    """Return what one of Dynamo's variables stands for, or an object that is nothing known."""
+    variables, variable = private("torch._dynamo:variables", "compiling"), variable.realize()
+    if isinstance(variable, variables.TensorVariable | variables.SymNodeVariable):
+        return variable.as_proxy().node.meta["example_value"]
+    if isinstance(variable, variables.BaseListVariable | variables.NamedTupleVariable):
+        cls, items = variable.python_type(), [_as_python(each) for each in variable.items]
+        return cls(*items) if cls is slice or hasattr(cls, "_fields") else cls(items)
+    if isinstance(variable, variables.UserMethodVariable):
+        return MethodType(variable.fn, _as_python(variable.obj))
+    if isinstance(variable, variables.FunctoolsPartialVariable):
+        keywords = {name: _as_python(each) for name, each in variable.keywords.items()}
+        function, *given = map(_as_python, (variable.func, *variable.args))
+        return functools.partial(function, *given, **keywords)
+    if isinstance(variable, variables.UserDefinedObjectVariable):
+        return variable.value
+    is_known = variable.is_python_constant() and not isinstance(variable, variables.GetAttrVariable)
+    return variable.as_python_constant() if is_known else object()

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -37,6 +37,9 @@ def validate(
 
 def check_values(tensors: _Tensors, outputs: _Tensors, options: _Options, /) -> None:
     """Raise what `run` would for the values of the table and the indices, and write nothing."""
+
+def fingerprint(values: tuple[object, ...], describe: Callable[[Any], object], /) -> object:
+    """Return a key for all that is known of tensors but their data. `describe` does the others."""
 
 def inspect_capsule(capsule: object, /) -> tuple[list[int], bool]:
     """Return the strides of the array in a DLPack capsule, and whether it is read-only."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rope_jit import _internals
 from rope_jit._options import AnyOptions, flag
 
 
@@ -35,7 +36,7 @@ def _require(condition: Tensor, message: str) -> None:
     """Stop unless it holds everywhere: on a GPU with no wait, and for all samples of a `vmap`."""
     if not torch.compiler.is_dynamo_compiling() and hasattr(torch.func, "debug_unwrap"):
         condition = torch.func.debug_unwrap(condition)
-    torch._assert_async(condition.all(), message)
+    _internals.assert_async(condition.all(), message)
 
 
 def _check_bounds(bounds: Tensor, most: Any, ranks: int) -> None:

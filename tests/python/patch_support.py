@@ -1,5 +1,9 @@
 """Small random models for the tests of `patch`."""
 
+import importlib.util
+import os
+import sys
+
 import pytest
 import torch
 
@@ -88,11 +92,13 @@ def cogvideox():
 MODELS = {
     "llama": (lambda: decoder("llama"), 2),
     "qwen3": (lambda: decoder("qwen3", head_dim=16), 2),
+    "gemma3": (lambda: decoder("gemma3_text", head_dim=16), 2),
+    "olmo2": (lambda: decoder("olmo2", num_key_value_heads=2), 2),
     "qwen2_vl": (qwen2_vl, 3),
-    "wan": (wan, 2),
+    "wan": (wan, 6),
     "flux": (lambda: flux(pooled_projection_dim=8), 2),
     "flux2": (lambda: flux("Flux2Transformer2DModel", (4, 4, 4, 4), guidance_embeds=False), 2),
-    "cogvideox": (cogvideox, 2),
+    "cogvideox": (cogvideox, 1),
     "cohere": (lambda: decoder("cohere", use_qk_norm=True), 2),
     "persimmon": (lambda: decoder("persimmon"), 2),
     "hunyuan": (lambda: decoder("hunyuan_v1_dense", head_dim=16), 2),
@@ -106,6 +112,20 @@ def build(name, device):
     model, inputs = MODELS[name][0]()
     inputs = {key: x.to(device) if torch.is_tensor(x) else x for key, x in inputs.items()}
     return randomise_norms(model).to(device).eval(), inputs
+
+
+def imported(path, text):
+    """Write a file, and return it as a module."""
+    path.write_text(text)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def seeds(sample):
+    """ROPE_JIT_TEST_SEEDS=N runs N seeds in the place of a test's quick sample."""
+    return range(int(os.environ.get("ROPE_JIT_TEST_SEEDS", sample)))
 
 
 def counted(model, inputs, device):

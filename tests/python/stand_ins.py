@@ -238,6 +238,49 @@ def swap(x):
     return torch.cat([-x[..., x.size(-1) // 2 :], x[..., : x.size(-1) // 2]], -1)
 
 
+def turn(x, cos, sin):
+    return x * cos + swap(x) * sin
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
+class Normed(nn.Module):
+    """Another layer gets the norm's input before the rotation."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.value = norm, nn.Identity()
+
+    def forward(self, x, cos, sin):
+        q, v = self.norm(x), self.value(x)
+        return turn(q, cos, sin) + v
+
+
+class Decodes(nn.Module):
+    position, cache = 0, None
+
+    def rotate(self, x, cos, sin):
+        end = self.position + x.size(1)
+        return turn(x, cos[self.position : end], sin[self.position : end])
+
+    def forward(self, x, cos, sin):
+        k = self.rotate(x, cos, sin)
+        self.cache = (k if self.cache is None else torch.cat([self.cache[0], k], 1),)
+        self.position += x.size(1)
+        return k
+
+
+def heads(tokens=7, count=HEADS):
+    return torch.randn(2, tokens, count, HEAD_DIM), *torch.randn(2, tokens, 1, HEAD_DIM)
+
+
 class Inline(TextAttention):
     def forward(self, x, cos, sin):
         q, k, v = self.split(x)
@@ -279,16 +322,16 @@ def text_inputs(heads=1):
 
 # How to build each, its inputs, and the launches of one forward.
 STAND_INS = {
-    "wan": (VideoAttention, video_inputs, 2),
-    "self-forcing": (CausalAttention, lambda: (*video_inputs(), 5), 2),
+    "wan": (VideoAttention, video_inputs, 1),
+    "self-forcing": (CausalAttention, lambda: (*video_inputs(), 5), 1),
     "sequence-parallel": (sequence_parallel, lambda: video_inputs(7), 1),
     "flux": (JointAttention, joint_inputs, 1),
     "comfy": (lambda: JointAttention(PollingNorm), joint_inputs, 1),
-    "method": (TextAttention, text_inputs, 2),
-    "table-per-head": (TextAttention, lambda: text_inputs(HEADS), 2),
-    "base-class": (InBaseClass, text_inputs, 2),
-    "child": (InChild, text_inputs, 2),
-    "local-function": (InLocalFunction, text_inputs, 2),
+    "method": (TextAttention, text_inputs, 1),
+    "table-per-head": (TextAttention, lambda: text_inputs(HEADS), 1),
+    "base-class": (InBaseClass, text_inputs, 1),
+    "child": (InChild, text_inputs, 1),
+    "local-function": (InLocalFunction, text_inputs, 1),
     "inline": (Inline, text_inputs, 1),
     "partial-window": (PartialWindow, text_inputs, 1),
     "text-left-out": (TextLeftOut, text_inputs, 1),

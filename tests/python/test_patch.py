@@ -51,19 +51,18 @@ def test_only_the_given_instance_changes_and_only_once(name, device):
     if name == "flux":
         other.set_attn_processor(dict(model.attn_processors))
     seed, launches = torch.get_rng_state(), rope_jit.statistics().launches
-    rope_jit.patch(model)
+    report = rope_jit.patch(model)
     assert torch.equal(torch.get_rng_state(), seed)
     assert rope_jit.statistics().launches == launches
     assert counted(other, inputs, device)[1] == 0
 
-    again = rope_jit.patch(model)
-    assert not again.replaced
-    assert "patched already" in repr(again)
-    again.undo()
+    assert rope_jit.patch(model) is report
     expected = counted(model, inputs, device)
     assert expected[1] == MODELS[name][1]
     assert_same(counted(copy.deepcopy(model), inputs, device), expected)
     assert_same(pickle.loads(pickle.dumps(model))(**inputs)[0], expected[0])
+    rope_jit.patch(model).undo()
+    assert counted(model, inputs, device)[1] == 0
 
 
 @pytest.mark.parametrize("name", ["llama", "wan", "flux"])
@@ -79,6 +78,7 @@ def test_lora_trains_the_same(name, device):
     ours = gradients(model, output)
     report.undo()
     assert launches == MODELS[name][1]
+    assert name == "llama" or "fused" in repr(report)
     assert ours
     assert_same(ours, gradients(model, model(**inputs)[0]))
 
@@ -134,7 +134,7 @@ def test_hooked_norm_still_runs():
     model.blocks[0].attn1.norm_q.register_forward_hook(lambda module, args, output: output * 2)
     expected = model(**inputs)[0]
     rope_jit.patch(model)
-    assert_same(counted(model, inputs, "cpu"), (expected, 3))
+    assert_same(counted(model, inputs, "cpu"), (expected, MODELS["wan"][1] + 1))
 
 
 def test_accelerate_hooks_keep_working_whichever_comes_first():

@@ -68,7 +68,9 @@ def by_complex_numbers(x, cos, sin):
 
 
 def by_angles(x, angles, unused):
-    return x * angles.cos() + swap(x) * angles.sin()
+    (a, b), angles = x.chunk(2, -1), angles.chunk(2, -1)[0]
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
 
 
 class Caller(torch.nn.Module):
@@ -99,13 +101,14 @@ def run(function, dtype, table_dtype, device, exact):
         (widened, torch.bfloat16, torch.bfloat16),
         (narrowed, torch.bfloat16, torch.float32),
         (in_fp64, torch.bfloat16, torch.float32),
+        (by_angles, torch.bfloat16, torch.float32),
     ],
 )
 def test_each_way_to_round_is_matched(function, dtype, table_dtype, device):
     expected, output, launches, _ = run(function, dtype, table_dtype, device, True)
     assert_same_bits(output, expected)
-    near_a_tie = torch.tensor(1 + 2**-8 + 2**-40, dtype=torch.float64, device=device)
-    assert launches == (function is not in_fp64 or near_a_tie.bfloat16() == 1)
+    near_a_tie = torch.tensor(1 + 2**-8 + 2**-40, dtype=torch.float64)
+    assert launches == (function is not in_fp64 or (device == "cpu" and near_a_tie.bfloat16() == 1))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,6 @@ def test_each_way_to_round_is_matched(function, dtype, table_dtype, device):
         (one_product_in_fp64, torch.float32, "very bits"),
         (with_addcmul, torch.float32, "may fuse"),
         (by_complex_numbers, torch.float32, "may fuse"),
-        (by_angles, torch.float32, "last bit of a sine"),
     ],
 )
 def test_other_arithmetic_is_left_to_the_model(function, table_dtype, reason, device):

@@ -13,15 +13,18 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import rope_jit
 from model_support import calls
+from patch_support import imported
 from stand_ins import (
     HEAD_DIM,
     ScaleNorm,
     TextAttention,
     assert_same,
     attend,
+    heads,
     results,
     swap,
     text_inputs,
+    turn,
 )
 
 
@@ -37,10 +40,6 @@ def check(module, inputs, run=results):
 def inferred(module, inputs):
     with torch.no_grad():
         return module(*inputs)
-
-
-def turn(x, cos, sin):
-    return x * cos + swap(x) * sin
 
 
 class ChangesMode(TextAttention):
@@ -78,19 +77,12 @@ class LeavesAutocast(TextAttention):
         return turn(q, cos, sin)
 
 
-def test_a_norm_that_runs_late_runs_under_its_own_autocast():
-    class Watch(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), keywords=None):
-            if function is torch.Tensor.sqrt:
-                seen.append(torch.is_autocast_enabled("cpu"))
-            return function(*arguments, **keywords or {})
-
-    module, (x, cos, sin), seen = LeavesAutocast(), text_inputs(), []
-    report = rope_jit.patch(module)
-    with Watch():
-        module(x, cos.requires_grad_(), sin)
+def test_a_norm_keeps_its_autocast_and_a_learned_table_its_gradient():
+    module, (x, cos, sin) = LeavesAutocast(), text_inputs()
+    inputs = x, cos.requires_grad_(), sin
+    expected, report = module(*inputs), rope_jit.patch(module)
+    torch.testing.assert_close(module(*inputs), expected, rtol=0.02, atol=0.05)
     assert "a table needs a gradient" in report.left[""]
-    assert set(seen) == {True}
 
 
 class Widens(nn.Module):
@@ -173,12 +165,10 @@ class OverwritesLater(TextAttention):
         return turn(q, cos, sin)
 
 
-def test_an_input_that_only_a_later_call_overwrites_is_refused_once():
+def test_an_input_that_only_a_later_call_overwrites_is_read_in_time():
     module, inputs = OverwritesLater(), text_inputs()
     expected = inferred(module, (*inputs, True))
     check(module, (*inputs, False), inferred)
-    with pytest.raises(RuntimeError, match="repeat the call"):
-        inferred(module, (*inputs, True))
     assert_same(inferred(module, (*inputs, True)), expected)
 
 
@@ -239,15 +229,16 @@ def with_a_hook(x, cos, sin, unused):
 def test_ids_beyond_the_table_mean_what_they_do_to_the_model(function, first):
     ids = torch.arange(first, first + 7).expand(2, 7)
     inputs = torch.randn(2, 7, 3, 12), *torch.randn(2, 9, 6), ids
-    assert bool(check(Caller(function), inputs, inferred).replaced) == (function is by_ids)
+    assert check(Caller(function), inputs, inferred).replaced
 
 
 @pytest.mark.parametrize("function", [but_masked, without_nan, within_fp16, narrow_to_infer])
-def test_a_function_that_differs_only_in_rare_cases_is_left(function):
+def test_a_function_that_differs_only_in_rare_cases_keeps_them(function):
     x, skip = torch.randn(2, 7, 3, 12), torch.arange(7).view(7, 1, 1) == 2
     x[0, 0, 0, 0], x[0, 1] = torch.nan, 1e6
     module, inputs = Caller(function), (x, *torch.randn(2, 7, 1, 6), skip)
-    assert check(module, inputs, lambda *call: inferred(*call).nan_to_num(7)).left
+    report = check(module, inputs, lambda *call: inferred(*call).nan_to_num(7))
+    assert bool(report.left) == (function is not narrow_to_infer)
 
 
 def test_a_hook_that_the_rotary_function_sets_runs():
@@ -273,14 +264,13 @@ def by_matrices(x, matrices, unused, other):
     return (matrices @ x.unflatten(-1, (-1, 2, 1))).flatten(-3)
 
 
-def test_a_product_that_autocast_narrows_is_left_under_it():
+def test_a_product_that_autocast_narrows_keeps_its_dtype():
     module, inputs = Caller(by_matrices), (torch.randn(2, 7, 3, 12), torch.randn(1, 7, 1, 6, 2, 2))
     mixed = torch.autocast("cpu")(inferred)
     expected = mixed(module, (*inputs, None, None))
     report = check(module, (*inputs, None, None), inferred)
     assert report.replaced
-    assert_same(mixed(module, (*inputs, None, None)), expected)
-    assert "autocast" in report.left[""]
+    torch.testing.assert_close(mixed(module, (*inputs, None, None)), expected, rtol=0.02, atol=0.05)
 
 
 @pytest.mark.parametrize(
@@ -354,26 +344,69 @@ def test_a_parametrization_can_be_removed():
     assert type(module) is TextAttention
 
 
-def without_source(text):
-    scope = {"turn": turn, "checkpoint": checkpoint}
-    exec(f"def forward(self, x, cos, sin): return {text}", scope)
-    return type("Unread", (nn.Module,), {"forward": scope["forward"], "turn": 3})()
+def test_code_without_a_source_is_left():
+    scope = {"apply_rotary": turn}
+    exec("def forward(self, x, cos, sin): return apply_rotary(x, cos, sin)", scope)
+    module = type("Unread", (nn.Module,), {"forward": scope["forward"]})()
+    assert "its source is not available" in check(module, heads(), inferred).left[""]
 
 
-def test_without_a_source_an_attribute_may_share_the_functions_name():
-    inputs = torch.randn(2, 7, 3, 12), *torch.randn(2, 7, 1, 12)
-    assert check(without_source("self.turn * turn(x, cos, sin)"), inputs, inferred).left
+class ReturnsAFunction(nn.Module):
+    def forward(self, x, cos, sin):
+        return lambda: turn(x, cos, sin)
 
 
-def test_without_a_source_an_inner_function_may_run_on_another_thread():
-    module, found = without_source("lambda: turn(x, cos, sin)"), []
-    inputs = torch.randn(2, 7, 3, 12), *torch.randn(2, 7, 1, 12)
+def test_an_inner_function_may_run_later_on_another_thread():
+    module, inputs, found = ReturnsAFunction(), heads(), []
     rope_jit.patch(module)
     later, before = module(*inputs), calls("cpu")
     thread = threading.Thread(target=lambda: found.append(later()))
     thread.start()
     thread.join()
     assert_same((found, calls("cpu")), ([turn(*inputs)], before + 1))
+
+
+BETWEEN = [
+    "v = super().double_of(v); k = super().normalised(v); v = turn(k, cos, sin)",
+    "v.mul_(2); v += 1; v[0] = 0; kept.append(v); kept.extend([v])",
+    "self.count.add_(1); self.last = v",
+    "with torch.no_grad(), torch.autocast('cpu', enabled=False): v = v + 1",
+    "for at, layer in enumerate([self.lin]): v = layer(v) + sum(each for each in (v, at))",
+]
+COMPILED = """
+import torch
+from stand_ins import ScaleNorm, turn
+
+class Base(torch.nn.Module):
+    def double_of(self, x):
+        return 2 * x
+
+    def normalised(self, x):
+        return torch.nn.functional.rms_norm(x, (12,))
+
+class Layer(Base):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.lin, self.count = ScaleNorm(12), torch.nn.Linear(12, 12), torch.zeros(1)
+
+    def forward(self, x, cos, sin):
+        v, kept = 2 * x, []
+        q = self.norm(self.lin(x))
+        {}
+        return turn(q, cos, sin), v, *kept
+"""
+
+
+@pytest.mark.parametrize("line", BETWEEN)
+def test_what_compiled_whole_still_does(line, tmp_path):
+    name = f"between{BETWEEN.index(line)}.py"
+    module, inputs = imported(tmp_path / name, COMPILED.format(line)).Layer(), heads()
+    expected = module(*inputs)
+    rope_jit.patch(module)
+    torch.compiler.reset()
+    before = calls("cpu")
+    assert_same(torch.compile(module, fullgraph=True, backend="eager")(*inputs), expected)
+    assert calls("cpu") > before
 
 
 class Turns(torch.autograd.Function):
@@ -411,10 +444,10 @@ def test_a_layer_that_is_compiled_beside_an_eager_one_stays_in_the_report():
     before = calls("cpu")
     for layer in layers:
         layer(*inputs)
-    assert (calls("cpu"), list(report.replaced), report.left) == (before + 4, ["0", "1"], {})
+    assert (calls("cpu"), list(report.replaced), report.left) == (before + 2, ["0", "1"], {})
 
 
-def test_a_probe_does_not_compile_a_compiled_function():
+def test_a_proof_does_not_compile_a_compiled_function():
     graphs = []
     function = torch.compile(by_ids, backend=lambda graph, _: graphs.append(graph) or graph)
     inputs = torch.randn(2, 7, 3, 12), *torch.randn(2, 9, 6), torch.arange(7).expand(2, 7)

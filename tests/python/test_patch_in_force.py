@@ -40,13 +40,16 @@ def test_a_rotary_function_replaced_later_runs_and_is_reported(monkeypatch):
     model, inputs = build("qwen3", "cpu")
     report = rope_jit.patch(model)
     monkeypatch.setattr(inspect.getmodule(model), "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
-    ours = counted(model, inputs, "cpu")
-    assert not report.replaced
-    assert "changed after patching" in report.left["layers.0.self_attn"]
+    with pytest.warns(RuntimeWarning, match="apply_rotary_pos_emb .* was replaced") as caught:
+        ours = model(**inputs)[0]
+    assert len(caught) == 1
+    assert "fused" not in repr(report)
+    assert "apply_rotary_pos_emb" in report.left["layers.0.self_attn"]
     report.undo()
-    assert_same(ours, (model(**inputs)[0], 0))
+    assert_same(ours, model(**inputs)[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*was replaced after")
 @pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
 def test_the_forward_that_the_class_has_now_runs(first, monkeypatch, tmp_path):
     model, inputs = build("llama", "cpu")
@@ -76,6 +79,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*was replaced after")
 @pytest.mark.parametrize("change", [*CHANGES, "helper"])
 @pytest.mark.parametrize(
     ("name", "norm"), [("qwen3", "k_norm"), ("hunyuan_v1_dense", "key_layernorm")]
@@ -152,8 +156,8 @@ def test_a_table_of_one_row_is_broadcast():
     inputs["image_rotary_emb"] = tuple(torch.randn(2, 1, 8))
     expected = model(**inputs)[0]
     report = rope_jit.patch(model)
-    assert_same(counted(model, inputs, "cpu"), (expected, 0))
-    assert not report.replaced
+    assert_same(model(**inputs)[0], expected)
+    assert "fused" in repr(report)
 
 
 @pytest.mark.parametrize("family", ["cohere", "ernie4_5"])

@@ -1,7 +1,5 @@
 """Random code between a norm and its rotation gives the same result, patched or not."""
 
-import importlib.util
-import os
 import random
 import textwrap
 
@@ -9,6 +7,7 @@ import pytest
 import torch
 
 import rope_jit
+from patch_support import imported, seeds
 
 # Each takes and leaves `q` as [B, S, H, D], with `other` a second stream's norm, or uses it.
 STEPS = [
@@ -93,12 +92,9 @@ def random_layer(seed, folder):
     choose = random.Random(seed)
     lines = [*choose.choices(STEPS, k=choose.randint(0, 3)), choose.choice(ROTATIONS)]
     body = textwrap.indent("\n".join(lines), " " * 8)
-    path = folder / f"layer{seed}.py"
     choices = {"width": (8, 24), "norm": ("RMSNorm", "LayerNorm"), "eps": (0.1, 0.2)}
-    path.write_text(PROGRAM.format(body=body, **{k: choose.choice(v) for k, v in choices.items()}))
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(source := importlib.util.module_from_spec(spec))
-    layer = source.Layer()
+    text = PROGRAM.format(body=body, **{k: choose.choice(v) for k, v in choices.items()})
+    layer = imported(folder / f"layer{seed}.py", text).Layer()
     for weight in layer.parameters():
         weight.data.uniform_(0.5, 1.5)
     return layer, body
@@ -112,8 +108,8 @@ def results(layer, inputs):
 
 
 def test_random_programs_keep_their_results(tmp_path):
-    seeds, fused = int(os.environ.get("ROPE_JIT_TEST_SEEDS", "60")), 0
-    for seed in range(seeds):
+    fused = 0
+    for seed in seeds(60):
         layer, body = random_layer(seed, tmp_path)
         inputs = [torch.randn(2, 5, 24, requires_grad=True) for _ in range(2)]
         try:
@@ -130,4 +126,4 @@ def test_random_programs_keep_their_results(tmp_path):
             pytest.fail(f"seed {seed}:\n{body}\n{error!r}")
         assert "could not be read" not in repr(report)
         fused += "fused" in repr(report)
-    assert fused > seeds / 4
+    assert fused > len(seeds(60)) / 4

@@ -29,6 +29,20 @@ def test_norm_and_rotation_are_fused(name, device):
     assert calls(device) == before
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in STAND_INS if "text" in STAND_INS[name][1].__name__]
+)
+def test_each_compiles_whole(name):
+    make, make_inputs, launches = STAND_INS[name]
+    module, inputs = make(), make_inputs()
+    expected = module(*inputs)
+    rope_jit.patch(module)
+    torch.compiler.reset()
+    before = calls("cpu")
+    assert_same(torch.compile(module, fullgraph=True, backend="eager")(*inputs), expected)
+    assert calls("cpu") - before == launches
+
+
 def test_a_shard_follows_its_rank(monkeypatch):
     module, inputs = stand_ins.sequence_parallel(), stand_ins.video_inputs(7)
     expected = []
@@ -123,7 +137,7 @@ def test_other_uses_of_a_norm_get_the_real_tensor(way, mode):
     for _ in range(3):
         assert_same(run(), expected)
     assert "turn" in report.replaced[""]
-    assert ("fused" in report.replaced[""]) == way.endswith("elsewhere")  # There, on a copy.
+    assert ("fused" in report.replaced[""]) == ("input" in way or way == "return")
 
 
 def test_a_direct_call_and_a_hook_of_the_norm_see_tensors():

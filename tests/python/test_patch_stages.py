@@ -99,10 +99,10 @@ def test_each_norm_is_fused_on_either_side(norm, order, device):
     assert not report.left
 
 
-@pytest.mark.parametrize(("order", "launches"), [(NormFirst, 2), (NormLast, 1)])
+@pytest.mark.parametrize("order", [NormFirst, NormLast])
 @pytest.mark.parametrize("second", ["rms", "per-head"])
-def test_unlike_norms_do_not_share_a_launch(second, order, launches, device):
-    check(with_norms(order(), "layer", second), text_inputs(), device, launches)
+def test_unlike_norms_do_not_share_a_launch(second, order, device):
+    check(with_norms(order(), "layer", second), text_inputs(), device, 2)
 
 
 def test_a_norm_after_the_rotation_obeys_its_switch_and_its_hook():
@@ -122,10 +122,10 @@ def test_a_norm_after_the_rotation_obeys_its_switch_and_its_hook():
     assert "it has a hook" in report.left[""]
 
 
-def test_a_decode_step_leaves_the_one_kernel_of_layer_norm_alone():
+def test_a_single_token_is_fused_too():
     x, cos, sin = text_inputs()
     report = check(with_norms(NormFirst(), "layer"), (x[:, :1], cos[:1], sin[:1]), "cpu", 1)
-    assert report.replaced[""] == "turn of NormFirst"
+    assert report.replaced[""] == "LayerNorm and turn of NormFirst, fused"
 
 
 class Unbiased(nn.Module):

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 import rope_jit
-from census import of_diffusers, of_transformers, witness
+from census import of_diffusers, of_transformers, outcomes, witness
 from census.case import Case, in_bf16
+from census.passes import passes
 
 LIBRARIES = {"transformers": of_transformers, "diffusers": of_diffusers}
 # Of a tensor's largest value. A wrong pairing, table or weight is off by about 1.
@@ -24,16 +25,28 @@ class Row:
 
     library: str
     name: str
+    exact: bool
     launches: int = 0
+    rotations: int = 0  # The launches that rotate.
     has_norm: bool = False  # A norm of any kind stands straight before or after a rotation.
     fused: bool = False
+    passes: list[str] = field(default_factory=list)  # Over q and k, beside ours.
     left: list[str] = field(default_factory=list)
     surprises: list[str] = field(default_factory=list)  # Where the run belied the expectation.
     faults: list[str] = field(default_factory=list)
 
     @property
     def taken(self) -> bool:
-        return self.launches > 0
+        return self.rotations > 0
+
+    @property
+    def reached(self) -> set[str]:
+        if self.exact or not self.taken:
+            return {"exact"} if self.taken else set()
+        return {"taken", *["fused"] * self.fused, *["one-pass"] * (not self.passes)}
+
+    def lost(self) -> list[str]:
+        return outcomes.lost(self.name, self.reached, self.exact)
 
 
 def models(
@@ -51,7 +64,7 @@ def models(
 
 def examine(library: str, name: str, exact: bool = False) -> Row:
     """With `exact`, the model is in bf16, and its outputs must keep every bit."""
-    row = Row(library, name)
+    row = Row(library, name, exact)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for case in LIBRARIES[library].build(name):
@@ -87,11 +100,13 @@ def _examine(case: Case, row: Row, exact: bool) -> None:
             row.faults += _untruths(report, launches)
             row.surprises += _surprises(promised, report)
             row.left += sorted(set(report.left.values()) - set(row.left))
+            row.passes += [] if exact else passes(lambda: case.run(case.model))
     if count != len(launches):
         row.faults.append(f"the engine counted {count} of {len(launches)} launches")
-    row.faults += {f"warned: {w.message}" for w in caught if "rope_jit" in w.category.__module__}
+    row.faults += {f"warned: {w.message}" for w in caught if "rope_jit" in str(w.message)}
     row.launches += count
-    row.fused |= any(launch.has_norm for launch in launches)
+    row.rotations += sum(launch.rotates for launch in launches)
+    row.fused |= any(launch.has_norm and launch.rotates for launch in launches)
 
 
 def _outputs(output: Any) -> dict[str, Tensor]:
@@ -142,11 +157,11 @@ def _untruths(report: rope_jit.Patch, launches: list[witness.Launch]) -> list[st
     for launch in launches:
         if (name := next((each for each in launch.callers if each in replaced), None)) is None:
             faults.add(f"a launch in {launch.callers[0]} is not reported")
-        fused[name] = fused.get(name, False) or launch.has_norm
+        fused[name] = fused.get(name, False) or (launch.has_norm and launch.rotates)
     for name, text in replaced.items():
         if name not in fused:
             faults.add(f"{name} is reported as replaced, but launched nothing")
-        elif fused[name] != ("fused" in text):
+        elif fused[name] != ("fused" in text or "in one launch" in text):
             faults.add(f"{name} is reported as '{text}', which is untrue of its norm")
     if not replaced and not report.left:
         faults.add(repr(report))

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from census.case import Case
-from rope_jit._patch import launch, repeats
+from rope_jit import _apply
 
 ROTARY_NAME = re.compile(r"rotary|rotate|(?<![a-z])rope", re.IGNORECASE)
 NORM_NAME = re.compile(r"norm", re.IGNORECASE)
@@ -89,6 +89,7 @@ def has_norm(case: Case) -> bool:
 class Launch(NamedTuple):
     callers: list[str]  # The modules whose code is running, from the innermost on.
     has_norm: bool
+    rotates: bool
 
 
 @contextmanager
@@ -98,16 +99,12 @@ def launches(model: nn.Module) -> Iterator[list[Launch]]:
     seen: list[Launch] = []
 
     def note(run: Any, operands: Any, options: dict[str, Any]) -> Any:
-        if (results := run(operands, options)) is None:
-            return None
+        results = run(operands, options)
         frame, callers = sys._getframe(), []
         while frame := frame.f_back:
             callers += [names[key] for key in [id(frame.f_locals.get("self"))] if key in names]
-        seen.append(Launch(callers, "norm" in options))
+        seen.append(Launch(callers, "norm" in options, "rotary_dim" in options))
         return results
 
-    with (
-        mock.patch.object(launch, "dispatch", partial(note, launch.dispatch)),
-        mock.patch.object(repeats, "run_if_plain", partial(note, repeats.run_if_plain)),
-    ):
+    with mock.patch.object(_apply, "dispatch", partial(note, _apply.dispatch)):
         yield seen

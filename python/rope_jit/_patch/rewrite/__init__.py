@@ -1,0 +1,1 @@
+"""Compiling a copy of a model's function in which some calls go through sites."""

@@ -1,0 +1,270 @@
+"""Results of norms and rotations that have not run yet, so that they can share a launch.
+
+Only rewritten code holds a `Lazy`, and only where it asks for a shape or for one of `STEPS`.
+Everywhere else it calls `materialise` first. It is a plain object and no tensor subclass, since a
+subclass would cost every view a dispatch and could reach other people's code.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from rope_jit._patch import expressions
+from rope_jit._patch.expressions import DTYPES, Call, Cut, Expression, Facts, NotShownError, Slot
+from rope_jit._patch.run import programs
+from rope_jit._patch.run.replay import Replay, facts_like
+from rope_jit._patch.run.sources import Source, is_private
+
+if TYPE_CHECKING:
+    from rope_jit._patch.run.scope import Scope
+
+FACTS = frozenset({"shape", "dtype", "device", "ndim", "size", "dim", "is_cuda"})
+CUTS = frozenset({"split", "chunk", "narrow", "split_with_sizes"})
+CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
+_MOVES = ("view", "reshape", "unflatten", "flatten", "unsqueeze", "squeeze", "contiguous")
+_VIEWS = ("transpose", "permute", "swapaxes", "movedim", "unbind", *CUTS)
+STEPS = frozenset({*_MOVES, *_VIEWS, *CASTS, "to", "type_as"})
+# Planning forgets what it has decided for a value once it has decided this much.
+REMEMBERED = 256
+
+
+class Value:
+    """What is known of a lazy tensor. Calls that are alike share it, and its plans."""
+
+    def __init__(self, expression: Expression, facts: Facts) -> None:
+        self.expression, self.facts = expression, facts
+        self.plans: dict[Any, Any] = {}
+
+    def remember(self, key: Any, plan: Any) -> Any:
+        if not is_compiling():
+            if len(self.plans) >= REMEMBERED:
+                self.plans.clear()
+            self.plans[key] = plan
+        return plan
+
+
+class Family:
+    """A lazy tensor and its views. They are computed together, and so share their memory.
+
+    The family of a real tensor that is only being cut has a `base`, and nothing to compute.
+    """
+
+    base: Tensor | None = None
+    tensor: Tensor | None = None
+    is_taken = False  # Another lazy tensor was made of it, so it may never be needed itself.
+
+    def __init__(
+        self, scope: "Scope", root: Value, sources: dict[int, Source], is_waiting: bool
+    ) -> None:
+        self.scope, self.sources, self.grad = scope, sources, is_grad_enabled()
+        self.is_waiting = is_waiting  # It is expected to be needed as it is, and is not taken.
+        self.root: Value | None = root  # None once it is computed.
+
+    def mode(self) -> Any:
+        """Return a context with the gradient mode in which the model asked for the tensor."""
+        if self.grad and not is_compiling() and torch.is_inference_mode_enabled():
+            return torch.inference_mode(False)
+        return torch.set_grad_enabled(self.grad)
+
+    def needs_copy(self) -> bool:
+        """Tell whether other code could write to a q or a k that the launch will read."""
+        return any(each[0].dim() > 2 and not is_private(each) for each in self.sources.values())
+
+    def take(self) -> None:
+        self.is_waiting, self.is_taken = False, True
+
+
+class Lazy:
+    """A view of a family's tensor, by `steps` from it."""
+
+    _tensor: Tensor | None = None
+
+    def __init__(self, family: Family, value: Value, steps: tuple[Any, ...]) -> None:
+        self.family, self.root, self.value, self.steps = family, family.root, value, steps
+
+    def current(self) -> Value | None:
+        """Return the value, unless the tensor is real by now or should be."""
+        family = self.family
+        if family.root is None or self._tensor is not None or family.grad is not is_grad_enabled():
+            return None
+        if self.root is not family.root:  # The family's tensor was written to.
+            value = self.root = family.root
+            for key in self.steps:
+                value = _results(value, key)[0][0]
+            self.value = value
+        return self.value
+
+    def tensor(self) -> Tensor:
+        """Return the tensor, the same one each time."""
+        if self._tensor is None:
+            family = self.family
+            if family.base is None and family.tensor is None:
+                family.scope.compute(family)
+            x: Any = family.tensor if family.base is None else family.base
+            if self.steps:
+                with family.mode():
+                    for name, given, named in self.steps:
+                        x = expressions.invoke(name, (x, *expressions.decode(given)), dict(named))
+            self._tensor = x
+        return self._tensor
+
+    def step(self, name: str, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """Do what the method, or one of `expressions.FUNCTIONS`, would."""
+        value, family = self.current(), self.family
+        key = (
+            name,
+            expressions.encode(given),
+            tuple([(k, expressions.encode(named[k])) for k in named]) if named else (),
+        )
+        found = _results(value, key) if value is not None and _is_plain(key) else None
+        if found is None:
+            return expressions.invoke(name, (self.tensor(), *materialise(given)), named)
+        values, kind = found
+        if kind == "view":
+            return Lazy(family, values[0], (*self.steps, key))
+        if kind == "views":
+            return tuple(
+                [
+                    Lazy(family, each, (*self.steps, _part(key, at)))
+                    for at, each in enumerate(values)
+                ]
+            )
+        if kind == "same":
+            return self
+        copy = family.scope.lazy(values[0], family.sources, family.is_waiting)
+        family.take()
+        return copy
+
+    def __getitem__(self, index: Any) -> Any:
+        is_list = type(index) is list or (type(index) is tuple and list in map(type, index))
+        return self.tensor()[index] if is_list else self.step("index", (index,), {})
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.step("unbind", (), {})
+
+    def to(self, *given: Any, **named: Any) -> Any:
+        dtype, is_cast = self.dtype, True
+        for each in (*given, *named.values()):
+            if isinstance(each, (Tensor, Lazy, torch.dtype)):
+                dtype = each if isinstance(each, torch.dtype) else each.dtype
+            if not isinstance(each, torch.dtype):
+                device = each.device if isinstance(each, (Tensor, Lazy)) else each
+                is_cast = is_cast and isinstance(device, torch.device) and device == self.device
+        if is_cast and dtype in DTYPES:
+            return self.step("to", (dtype,), {})
+        return self.tensor().to(*materialise(given), **named)
+
+    def type_as(self, other: Any) -> Any:
+        return self.to(other)
+
+    def _facts(self) -> Any:
+        return self.value.facts if self._tensor is None else self._tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._facts().shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._facts().dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> torch.device:
+        return self._facts().device  # type: ignore[no-any-return]
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def ndim(self) -> int:
+        return len(self._facts().shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+
+def _method(name: str) -> Any:
+    def method(self: Lazy, *given: Any, **named: Any) -> Any:
+        family = self.family
+        if self.root is family.root and not (named or family.scope.graph):
+            try:  # A view that was planned before, as most in a decode step are.
+                (result,), kind = self.value.plans[key := (name, given, ())]
+                if kind == "view" and self._tensor is None and family.grad is is_grad_enabled():
+                    return Lazy(family, result, (*self.steps, key))
+            except (KeyError, TypeError, ValueError):
+                pass
+        return self.step(name, given, named)
+
+    return (lambda self, **named: self.to(CASTS[name], **named)) if name in CASTS else method
+
+
+for _name in (*_MOVES, *_VIEWS, *CASTS):
+    setattr(Lazy, _name, _method(_name))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple or type(value) is Cut:
+        return all(_is_plain(each) for each in value)
+    return value is None or value is ... or isinstance(value, (int, str, torch.SymInt, torch.dtype))
+
+
+def _part(key: tuple[Any, ...], at: int) -> tuple[Any, ...]:
+    """Return the step for one result of a step that has several."""
+    return "part", (key[0], at, *key[1]), key[2]
+
+
+def _results(value: Value, key: tuple[Any, ...]) -> Any:
+    """Return the values of a step's results and what they are, or None if it cannot be lazy."""
+    if not is_compiling() and key in value.plans:
+        return value.plans[key]
+    found, kind = programs.planned(_plan_step, value.facts, key)
+    keys = [_part(key, at) if kind == "views" else key for at in range(len(found))]
+    values = [
+        Value(Call(name, (value.expression, *given), named), found[at])
+        for at, (name, given, named) in enumerate(keys)
+    ]
+    return value.remember(key, (values, kind) if values else None)
+
+
+def _plan_step(facts: Facts, key: tuple[Any, ...]) -> tuple[tuple[Facts, ...], str]:
+    replay, slot = Replay(), Slot(0, facts)
+    try:
+        x, result = replay(slot), replay(Call(key[0], (slot, *key[1]), key[2]))
+    except (NotShownError, Exception):  # The real tensor then raises what the model expects.
+        return (), ""
+    results = result if isinstance(result, tuple | list) else [result]
+    copies = any(each.memory is not x.memory for each in results)
+    if copies and (results is result or facts.kind is not Tensor):
+        return (), ""
+    kind = "views" if results is result else "same" if result is x else "copy" if copies else "view"
+    return tuple(facts_like(each, facts) for each in results), kind
+
+
+def materialise(value: Any) -> Any:
+    """Return `value` with a tensor for each `Lazy`, which nothing but a tuple may contain."""
+    if type(value) is Lazy:
+        return value.tensor()
+    if type(value) is tuple and _holds_lazy(value):
+        return tuple([materialise(each) for each in value])
+    return value
+
+
+def _holds_lazy(values: tuple[Any, ...]) -> bool:
+    for each in values:  # noqa: SIM110
+        if type(each) is Lazy or (type(each) is tuple and _holds_lazy(each)):
+            return True
+    return False
+
+
+def like(value: Any) -> Any:
+    """Return for a `Lazy` a tensor that is good only for its dtype and device."""
+    if type(value) is Lazy:
+        return torch.empty(0, dtype=value.dtype, device=value.device)
+    return materialise(value)
