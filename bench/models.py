@@ -1,6 +1,6 @@
 """Time parts of real models before and after `rope_jit.patch`, eager and under torch.compile.
 
-    python bench/models.py [--json] [--only wan,flux,llama] [--modes eager,compiled] [--tiny]
+    python bench/models.py [--json] [--only wan,generate] [--modes eager,compiled] [--tiny]
 
 Weights are random, in bf16. Times are wall-clock medians, host work included. The versions take
 turns, so that drifting clocks meet all alike. It needs transformers and diffusers, and times Liger
@@ -22,9 +22,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+import diffusion_models
+import language_models
 import rope_jit
-from model_workloads import MODES, WORKLOADS, Workload
+from model_profile import peak_gib, shares
+from model_workloads import MODES, Workload
 
+WORKLOADS = diffusion_models.WORKLOADS | language_models.WORKLOADS
 ROUNDS = 15
 WARM_UP = 3
 # In bf16 the versions round differently. This catches a broken run; the tests check exactness.
@@ -66,10 +70,9 @@ def warmed(
 def measure(workload: Workload, mode: str, options: Namespace) -> dict:
     torch.compiler.reset()
     peers = workload.peers if mode == "eager" and options.peers else {}
-    modules = {name: copy.deepcopy(workload.module) for name in ("stock", "patched", *peers)}
+    modules = {name: copy.deepcopy(workload.module) for name in ("stock", "patched")}
     report = rope_jit.patch(modules["patched"])
-    for name, change in peers.items():
-        change(modules[name])
+    modules |= {name: make(copy.deepcopy(workload.module)) for name, make in peers.items()}
     runs = {name: warmed(workload, module, mode) for name, module in modules.items()}
     expected, count = runs["stock"][1], runs["patched"][2]
     differences = {
@@ -86,6 +89,11 @@ def measure(workload: Workload, mode: str, options: Namespace) -> dict:
     ]
     times = {name: statistics.median(each[name] for each in rounds) for name in runs}
     quartiles = statistics.quantiles(each["stock"] / each["patched"] for each in rounds)
+    profiled = {}
+    if mode == "eager" and options.device == "cuda":
+        profiled["peak_gib"] = [peak_gib(runs[name][0]) for name in ("stock", "patched")]
+        patched = map(modules["patched"].get_submodule, report.replaced)
+        profiled["ours_share"], profiled["left_share"] = shares(runs["patched"][0], patched)
     return {
         "workload": workload.title,
         "mode": mode,
@@ -96,17 +104,21 @@ def measure(workload: Workload, mode: str, options: Namespace) -> dict:
         "peer_speedups": {name: times["stock"] / times[name] for name in peers},
         "launches": count,
         "relative_difference": differences["patched"],
+        **profiled,
     }
 
 
 def print_table(device: str, rows: list[dict]) -> None:
     print(f"{device}, torch {torch.__version__}")
-    print(f"{'':50} {'mode':15} {'before ms':>10} {'after ms':>10} {'speedup':>8}  quartiles")
+    print(f"{'':56} {'mode':15} {'before ms':>10} {'after ms':>10} {'speedup':>8}  quartiles")
     for row in rows:
         low, high = row["speedup_quartiles"]
         peers = "".join(f"  {name} {ratio:.3f}" for name, ratio in row["peer_speedups"].items())
+        if "peak_gib" in row:
+            peers += f"  ours {row['ours_share']:.1%}, left {row['left_share']:.1%}"
+            peers += ", peak {:.2f} to {:.2f} GiB".format(*row["peak_gib"])
         print(
-            f"{row['workload']:50} {row['mode']:15} {row['before_ms']:10.3f} "
+            f"{row['workload']:56} {row['mode']:15} {row['before_ms']:10.3f} "
             f"{row['after_ms']:10.3f} {row['speedup']:8.3f}  {low:.3f} to {high:.3f}{peers}"
         )
 
@@ -123,7 +135,6 @@ def parse_options() -> Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", **some_of(WORKLOADS))
     parser.add_argument("--modes", **some_of(MODES))
-    parser.add_argument("--llama-layers", type=int, default=4, help="of Llama 3 8B's 32")
     parser.add_argument("--wan-repository", type=Path, help="a checkout of Wan 2.1")
     parser.add_argument("--tiny", action="store_true", help="toy sizes, which also run on a CPU")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -131,11 +142,15 @@ def parse_options() -> Namespace:
     options.device = "cuda" if torch.cuda.is_available() else "cpu"
     if options.device == "cpu" and not options.tiny:
         parser.error("found no GPU; --tiny checks the benchmark on the CPU")
-    if options.wan_repository is None:
-        if options.only is not parser.get_default("only") and "wan-repository" in options.only:
-            parser.error("the workload wan-repository needs --wan-repository")
-        options.only = [name for name in options.only if name != "wan-repository"]
     options.peers = options.device == "cuda" and find_spec("liger_kernel") is not None
+    for name, need, is_there in (
+        ("wan-repository", "--wan-repository", options.wan_repository),
+        ("beside-liger", "a GPU and liger-kernel", options.peers),
+    ):
+        if not is_there and options.only is not parser.get_default("only") and name in options.only:
+            parser.error(f"the workload {name} needs {need}")
+        if not is_there and name in options.only:
+            options.only.remove(name)
     return options
 
 
