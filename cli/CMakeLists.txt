@@ -6,8 +6,8 @@ add_executable(rope-jit
   commands/bench.cpp commands/cache.cpp commands/demo.cpp commands/describe.cpp
   commands/doctor.cpp commands/precompile.cpp commands/source.cpp commands/tune.cpp
   arguments.cpp inspection.cpp kernel_options.cpp launch_text.cpp machine.cpp main.cpp
-  model_kernels.cpp model_options.cpp process.cpp program.cpp spelling.cpp table.cpp
-  tuning_cases.cpp workload_options.cpp)
+  model_kernels.cpp model_options.cpp patch_kernels.cpp process.cpp program.cpp spelling.cpp
+  table.cpp tuning_cases.cpp workload_options.cpp)
 target_link_libraries(rope-jit PRIVATE ropejit_measure Boost::program_options)
 # Nothing here is hot, and more would only slow the build. At -O0 the linker would take this
 # target's copies of small inline functions for the runtime's too, which `bench` times.

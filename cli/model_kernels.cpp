@@ -5,69 +5,19 @@
 #include <functional>
 #include <optional>
 #include <string_view>
-#include <utility>
 
 #include "base/dtype.hpp"
+#include "base/fail.hpp"
+#include "cli/patch_kernels.hpp"
 #include "request/plain.hpp"
 #include "runtime/plan/plan.hpp"
 #include "runtime/validate/resolve.hpp"
 
-// Makes the requests of `Rope`, of `patch` and of the drop-ins for engines on small tensors, and
-// asks the planner for their kernels. tests/cli/test_deployment.py checks that none is missing.
+// Makes the requests of `Rope` and of the drop-ins for engines on small tensors, and asks the
+// planner for their kernels. tests/cli/test_deployment.py checks that none is missing.
 
 namespace ropejit::cli {
 namespace {
-
-/// The table that a model hands to the function which `patch` replaces.
-struct PatchedTable {
-  bool per_channel = false;
-  std::optional<DType> dtype{};  ///< Where it is not the model's. It may be complex.
-  bool cast_with_model = false;  ///< `dtype` holds only until the model is cast.
-  bool strided = false;          ///< Its columns are, at least where it has several rows.
-  bool may_promote = false;      ///< The output may be fp32, or of the table's dtype.
-  bool on_grid = false;          ///< It has a row for each position, not for each token.
-  bool knows_offset = false;     ///< The function finds the rotated channels in a whole head.
-};
-
-constexpr PatchedTable kTextTable{.per_channel = true, .may_promote = true};
-constexpr PatchedTable kImageTable{.per_channel = true, .dtype = DType::fp32};
-constexpr PatchedTable kPairTable{.may_promote = true};
-constexpr PatchedTable kPolarTable{.dtype = DType::complex64, .strided = true};
-constexpr PatchedTable kGridTable{.dtype = DType::complex128, .may_promote = true, .on_grid = true};
-
-/// By model type, where a final '*' stands for any ending.
-constexpr std::pair<std::string_view, PatchedTable> kOtherTables[] = {
-    {"glm", kPairTable},
-    {"glm4", kPairTable},
-    {"gptj", kPairTable},
-    {"gpt_oss", {.strided = true, .may_promote = true}},
-    {"codegen", {.dtype = DType::fp32, .cast_with_model = true, .may_promote = true}},
-    {"llama4_text", kPolarTable},
-    {"deepseek_v2", kPolarTable},
-    {"deepseek_v4", {.knows_offset = true}},
-    {"pixtral", kTextTable},
-    {"gemma4_vision", kTextTable},
-    {"WanModel", kGridTable},
-    {"VaceWanModel", kGridTable},
-    {"CausalWanModel", kGridTable},
-    {"Wan*", {.dtype = DType::fp32, .cast_with_model = true, .strided = true}},
-    {"QwenImage*", {.dtype = DType::complex64}},
-    {"Lumina2*", {.dtype = DType::complex128}},
-    {"LuminaNext*", {.dtype = DType::complex64}},
-};
-
-const PatchedTable& patched_table(const RopeDescription& rope) {
-  for (const auto& [type, table] : kOtherTables) {
-    if (type.ends_with('*') ? rope.model_type.starts_with(type.substr(0, type.size() - 1))
-                            : rope.model_type == type) {
-      return table;
-    }
-  }
-  // The functions that reorder read the first half of each row.
-  if (rope.model_pairing == Pairing::interleaved_to_half) return kPairTable;
-  const bool of_images = rope.name.starts_with("vision") || rope.name.starts_with("transformer");
-  return of_images ? kImageTable : kTextTable;
-}
 
 using Keywords = std::vector<Keyword>;
 
@@ -117,30 +67,54 @@ class CallList {
 
   /// `weight` is the dtype of the model's parameters, and so that of tables made from them.
   void add_patch(DType dtype, DType weight) {
-    const PatchedTable& table = patched_table(rope_);
-    const DType own = table.dtype.value_or(weight);
-    for (const DType table_dtype : {own, table.cast_with_model ? weight : own}) {
-      const DType promoted = table.on_grid ? DType::fp32 : table_dtype;
-      for (const bool strided : {false, table.strided}) {
-        const Keywords keywords = coefficients(table_dtype, table.per_channel, strided) +
-                                  channels(rope_.model_pairing) +
-                                  (table.on_grid ? grid() : sections());
-        const Keywords exact = keywords + Keywords{{"rounding", std::string_view("stepwise")}};
-        for (const DType output : {dtype, table.may_promote ? promoted : dtype}) {
-          // Without the norm, for one that is hooked or sharded.
-          add(keywords, dtype, output, std::nullopt, table.knows_offset);
-          add(exact, dtype, output, std::nullopt, table.knows_offset);
-          add(keywords, dtype, output, weight, table.knows_offset);
-        }
-        // A norm's result may take its weight's dtype.
-        if (rope_.qk_norm.norm.scope != NormScope::none)
-          add(keywords, dtype, weight, weight, table.knows_offset);
-      }
+    const std::vector<Operation> ops = recorded(dtype, weight);
+    // An option may have given the model another pairing than its family's.
+    const auto pairs_alike = [&](const Operation& op) {
+      return op.widest_window().pairing == rope_.model_pairing;
+    };
+    if (std::ranges::none_of(ops, pairs_alike)) add_usual_patch(dtype, weight);
+    for (const Operation& op : ops) keep(op);
+    for (const Operation& op : recorded_operations(rope_, dtype, PatchMode::exact)) keep(op);
+    for (const Operation& op : ops) {
+      for (const Operation& other : alternatives_to(op, rope_)) keep(other);
     }
+  }
+
+  void add_recorded_patch(DType dtype, DType weight) {
+    const std::vector<Operation> ops = recorded(dtype, weight);
+    if (ops.empty()) {
+      fail(ErrorCode::unsupported,
+           "what patch runs in {} with {} weights is not on record; leave --only-patch out, or run "
+           "the job once and pass its cache to --from",
+           rope_.model_type.empty() ? "an unknown type" : rope_.model_type, name_of(weight));
+    }
+    for (const Operation& op : ops) keep(op);
   }
 
  private:
   static constexpr std::int64_t kTokens = 2;
+
+  [[nodiscard]] std::vector<Operation> recorded(DType dtype, DType weight) const {
+    return recorded_operations(rope_, dtype,
+                               weight == dtype ? PatchMode::plain : PatchMode::autocast);
+  }
+
+  /// For code that the census has not run: what most language models, or most others, do.
+  void add_usual_patch(DType dtype, DType weight) {
+    // The functions that reorder read the first half of each row.
+    const bool per_channel = rope_.model_pairing != Pairing::interleaved_to_half;
+    const bool of_images =
+        per_channel && (rope_.name.starts_with("vision") || rope_.name.starts_with("transformer"));
+    const Keywords keywords = coefficients(of_images ? DType::fp32 : weight, per_channel, false) +
+                              channels(rope_.model_pairing) + sections();
+    for (const DType output : {dtype, of_images ? dtype : weight}) {
+      add(keywords, dtype, output);
+      add(keywords + Keywords{{"rounding", std::string_view("stepwise")}}, dtype, output);
+      add(keywords, dtype, output, weight);
+    }
+    // A norm's result may take its weight's dtype.
+    if (rope_.qk_norm.norm.scope != NormScope::none) add(keywords, dtype, weight, weight);
+  }
 
   /// One tensor of a call. Without an offset, the call has no rotation.
   struct Part {
@@ -252,14 +226,12 @@ class CallList {
       if (strided) made.strides = {1, kTokens};
       return made;
     };
-    if (kComplexTypes.has(dtype)) return {{"table", table()}};
     return {{"cos", table()}, {"sin", table()}};
   }
 
   /// For whole heads, and for the rotated channels alone: on their own or as a slice of the heads.
   /// With a `weight`, after the model's norm if it has one.
-  void add(const Keywords& keywords, DType input, DType output, std::optional<DType> weight = {},
-           bool knows_offset = true) {
+  void add(const Keywords& keywords, DType input, DType output, std::optional<DType> weight = {}) {
     const auto keep_heads = [&](std::int64_t head_dim, std::int64_t start, std::int64_t channels,
                                 std::int64_t offset) {
       Tensor q = tensor(input, {kTokens, heads(), head_dim});
@@ -269,8 +241,7 @@ class CallList {
       if (weight) own = own + norm(*weight, channels);
       keep(make_call({q}, {tensor(output, q.shape)}, keywords + own));
     };
-    if (rope_.rotary_offset == 0 || knows_offset)
-      keep_heads(rope_.head_dim, 0, rope_.head_dim, rope_.rotary_offset);
+    keep_heads(rope_.head_dim, 0, rope_.head_dim, rope_.rotary_offset);
     keep_heads(rope_.rotary_dim, 0, rope_.rotary_dim, 0);
     keep_heads(rope_.head_dim, rope_.rotary_offset, rope_.rotary_dim, 0);
   }
@@ -284,8 +255,9 @@ class CallList {
     keep(make_call({q(), k()}, {q(), k()}, keywords + offsets));
   }
 
-  void keep(const Call& call) {
-    const Operation op = make_plan(resolve(call)).operation;
+  void keep(const Call& call) { keep(make_plan(resolve(call)).operation); }
+
+  void keep(const Operation& op) {
     const auto same = [&](const ModelCall& known) { return known.operation == op; };
     if (std::any_of(calls_.begin(), calls_.end(), same)) return;
     calls_.push_back({op, {}});
@@ -324,6 +296,11 @@ std::vector<ModelCall> model_calls(const ModelDescription& model, const std::vec
     list.add_patch(dtype, weight);
     list.add_rope_module(dtype, weight);
   });
+}
+
+std::vector<ModelCall> patch_calls(const ModelDescription& model, const std::vector<DType>& dtypes,
+                                   bool autocast) {
+  return collect(model, dtypes, autocast, std::mem_fn(&CallList::add_recorded_patch));
 }
 
 std::vector<ModelCall> serving_calls(const ModelDescription& model,

@@ -18,6 +18,10 @@ struct ModelCall {
 std::vector<ModelCall> model_calls(const ModelDescription& model, const std::vector<DType>& dtypes,
                                    bool autocast);
 
+/// Of those, what `patch` was seen to run with no options. Throws `Error` where that is not known.
+std::vector<ModelCall> patch_calls(const ModelDescription& model, const std::vector<DType>& dtypes,
+                                   bool autocast);
+
 /// The same for inference engines, whose calls have v or a latent too. Outputs are plain.
 std::vector<ModelCall> serving_calls(const ModelDescription& model,
                                      const std::vector<DType>& dtypes, bool autocast);

@@ -90,6 +90,7 @@ OptionGroup model_options() {
       {{"model", "PATH",
         "a config.json or its folder: all that Rope and patch run for it. --dtype and the options "
         "for channels and axes override the config"},
+       {"only-patch", nullptr, "only what patch(model) runs, which is far less"},
        {"autocast", nullptr, "the model also runs with fp32 weights under autocast to --dtype"},
        {"serving", nullptr,
         "also the calls of inference engines. --slots, --out-dtype and the other options for "
@@ -129,7 +130,8 @@ std::vector<ModelCall> chosen_model_calls(const Arguments& arguments) {
   const ModelDescription model = read_given_model(*path, arguments);
   const std::vector<DType> dtypes = model_dtypes(arguments, model);
   const auto given = [&](const char* option) { return arguments.has(option); };
-  std::vector<ModelCall> calls = model_calls(model, dtypes, given("autocast"));
+  std::vector<ModelCall> calls =
+      (given("only-patch") ? patch_calls : model_calls)(model, dtypes, given("autocast"));
   if (given("serving") || std::ranges::any_of(kOutputOptions, given))
     add_with_outputs(serving_calls(model, dtypes, given("autocast")), arguments, calls);
   add_with_weights(calls, arguments);

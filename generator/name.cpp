@@ -258,6 +258,8 @@ Operation parse_operation(std::string_view name) {
   return canonical(reader.operation(), name, reader);
 }
 
+Operation parse_loosely(std::string_view name) { return NameReader(name).operation(); }
+
 Spec parse_spec(std::string_view name) {
   NameReader reader(name);
   return canonical(Spec{reader.operation(), reader.knobs()}, name, reader);

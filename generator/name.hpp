@@ -38,4 +38,7 @@ std::string name_of(const Spec& spec);
 Operation parse_operation(std::string_view name);
 Spec parse_spec(std::string_view name);
 
+/// Also takes words that `name_of` would leave out, and does not validate.
+Operation parse_loosely(std::string_view name);
+
 }  // namespace ropejit

@@ -4,4 +4,5 @@ ropejit_module(models
           unread.cpp validate.cpp
   LINKS nlohmann_json::nlohmann_json)
 ropejit_embed(ropejit_models families.inc models/families.jsonc models/derived/checked.jsonc
-  models/derived/diffusers.jsonc models/derived/transformers.jsonc models/derived/wrappers.jsonc)
+  models/derived/diffusers.jsonc models/derived/kernels.jsonc
+  models/derived/transformers.jsonc models/derived/wrappers.jsonc)

@@ -47,6 +47,11 @@ std::optional<Json> Families::find(const std::string& type) const {
   for (const auto& [release, types] : checked.items()) {
     if (std::find(types.begin(), types.end(), type) != types.end()) found["@checked"] = release;
   }
+  if (const auto recorded = rows_.find(".kernels");
+      recorded != rows_.end() && recorded->contains(type)) {
+    const Json& own = recorded->at(type);
+    found["@kernels"] = own.is_string() ? recorded->at(own.get<std::string>()) : own;
+  }
   return std::make_optional<Json>(std::move(found));
 }
 

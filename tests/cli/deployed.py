@@ -1,8 +1,9 @@
 """Deploys small random models as the manual says: python deployed.py fake|cuda FOLDER NAME...
 
-Each is precompiled from its config with no GPU, and its cache is moved and made read-only. Then
-`Rope` and the patched model run forward and backward, with compiling off and no NVRTC. With "fake",
-CPU tensors pass for those of the fake GPU, which finds and launches kernels but computes nothing.
+Each is precompiled from its config with no GPU, and its cache is moved and made read-only. Then the
+patched model runs forward and backward on the cache of --only-patch, with compiling off and no
+NVRTC. `exact=True` and `Rope` follow, on the whole cache. With "fake", CPU tensors pass for those
+of the fake GPU, which finds and launches kernels but computes nothing.
 """
 
 import json
@@ -21,6 +22,7 @@ from rope_jit import _hooks
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 import stand_ins
 
+NVRTC = os.environ.get("ROPE_JIT_NVRTC", "")  # For the command; the models get none.
 TEXT = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 16, "num_hidden_layers": 1}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.05}
 TEXT |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
@@ -65,7 +67,9 @@ def diffusion(name):
 
     inputs = {"encoder_hidden_states": torch.randn(1, 3, 8), "timestep": torch.ones(1)}
     if name == "wan":
-        model = diffusers.WanTransformer3DModel(**DIFFUSION, text_dim=8, freq_dim=8, ffn_dim=8)
+        # The norms of its cross-attention are wider than a head can be.
+        sizes = DIFFUSION | {"num_attention_heads": 11, "attention_head_dim": 96}
+        model = diffusers.WanTransformer3DModel(**sizes, text_dim=8, freq_dim=8, ffn_dim=8)
         return model, inputs | {"hidden_states": torch.randn(1, 4, 2, 4, 4)}
     if name == "qwen_image":
         sizes = {"joint_attention_dim": 8, "axes_dims_rope": (4, 14, 14)}
@@ -97,19 +101,13 @@ def build(name):
     return model, {"input_ids": torch.randint(32, (2, 7))}
 
 
-def ship(model, folder, autocast, fake):
-    folder.mkdir()
-    (model.save_config if hasattr(model, "save_config") else model.config.save_pretrained)(folder)
-    cli = Command(folder, **(FAKE_NVRTC if fake else {}))
+def ship(folder, name, options, fake):
+    cli = Command(folder, **(FAKE_NVRTC if fake else {"ROPE_JIT_NVRTC": NVRTC}))
     arch = "{}.{}".format(*((9, 0) if fake else torch.cuda.get_device_capability()))
-    options = f"--dtype bf16 --backward --arch {arch} {'--autocast' if autocast else ''}"
-    cli(f"precompile --model . --cache-dir built {options}")
-    shipped = (folder / "built").rename(folder / "shipped")
+    cli(f"precompile --model . --cache-dir built --dtype bf16 --backward --arch {arch} {options}")
+    shipped = (folder / "built").rename(folder / name)
     for path in (*shipped.iterdir(), shipped):
         path.chmod(path.stat().st_mode & 0o555)
-    os.environ.update(NO_NVRTC, ROPE_JIT_COMPILE="off", ROPE_JIT_CACHE_PATH=str(shipped))
-    os.environ["ROPE_JIT_CACHE_DIR"] = str(folder / "tunings")
-    return cli.json("describe .")["ropes"]
 
 
 def run_model(model, inputs):
@@ -168,7 +166,13 @@ def pass_for_a_gpu():
 
 def deploy(name, model, inputs, folder, device):
     fake, autocast = device == "cpu", name.endswith("+autocast")
-    ropes = ship(model, folder, autocast, fake)
+    options = "--autocast" if autocast else ""
+    folder.mkdir()
+    (model.save_config if hasattr(model, "save_config") else model.config.save_pretrained)(folder)
+    caches = f"{folder}/shipped-patch:{folder}/shipped-all"
+    os.environ.update(NO_NVRTC, ROPE_JIT_COMPILE="off", ROPE_JIT_CACHE_PATH=caches)
+    os.environ["ROPE_JIT_CACHE_DIR"] = str(folder / "tunings")
+    ship(folder, "shipped-patch", f"{options} --only-patch", fake)
     dtype = torch.float32 if autocast else torch.bfloat16
     model = torch.nn.Module.to(model, device, dtype).eval()
     inputs = {
@@ -177,14 +181,17 @@ def deploy(name, model, inputs, folder, device):
     }
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         expected = None if fake else run_model(model, inputs)
-        rope_jit.patch(model)
         if fake:
             pass_for_a_gpu()
-        results = run_model(model, inputs)
-    launches = rope_jit.statistics().launches
+        with rope_jit.patch(model):
+            results = run_model(model, inputs)
+        launches = rope_jit.statistics().launches
+        ship(folder, "shipped-all", options, fake)
+        with rope_jit.patch(model, exact=True):
+            run_model(model, inputs)
     for ours, theirs in zip(results, expected, strict=True) if expected else ():
         assert (ours - theirs).float().norm() < 0.05 * theirs.float().norm()
-    for rope in ropes:
+    for rope in Command(folder).json("describe .")["ropes"]:
         # Enough tokens for the variant of large calls.
         for tokens in (1, 8192) if name == "llama" or not fake else (3,):
             for pairing in {rope["pairing"], rope["model_pairing"]}:

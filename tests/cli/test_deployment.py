@@ -28,7 +28,7 @@ def deploy(mode, folder, names, environment):
     script = Path(__file__).with_name("deployed.py")
     words = [sys.executable, script, mode, folder, *names]
     result = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=500)
-    for path in folder.glob("*/shipped"):
+    for path in folder.glob("*/shipped-*"):
         path.chmod(0o700)
     reports = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
     assert [report["model"] for report in reports] == names, result.stderr

@@ -1,10 +1,11 @@
+import json
 import os
 import pty
 import re
 import subprocess
 
 import pytest
-from command import NO_NVRTC, PLAIN, PROGRAM, ROOT, operation_of, write_kernel, write_tuning
+from command import LLAMA, NO_NVRTC, PLAIN, PROGRAM, ROOT, operation_of, write_kernel, write_tuning
 
 ONE_TOKEN = "bench --sweep tokens/1-in-place"
 
@@ -106,10 +107,43 @@ def test_a_model_takes_its_dtype_from_the_config_or_the_option(cli):
         return {operation_of(kernel["kernel"]) for kernel in kernels}
 
     assert "d64-half-fp16-linear-cos_sin.fp16-per_channel-w8" in operations("")
+    assert "d64-interleaved-fp16-linear-cos_sin.fp16-per_channel-w8" in operations("--interleaved")
     assert not any("conj" in name for name in operations(""))
     assert "d32-half-conj-bf16-ids-frequencies.fp64-w8" in operations(
         "--backward --dtype bf16 --head-dim 32"
     )
+
+
+@pytest.mark.parametrize(
+    ("config", "kernel"),
+    [
+        (
+            {"model_type": "qwen3", "head_dim": 40},
+            "d40-half-fp16_by_fp16-linear-cos_sin.fp16-per_channel-head_norm-w4",
+        ),
+        (
+            {"_class_name": "ZImageTransformer2DModel"},
+            "d128-interleaved-fp16_by_fp16-linear-complex.fp32-head_norm-w8",
+        ),
+    ],
+)
+def test_only_patch_builds_a_few_of_the_model_s_kernels(cli, config, kernel):
+    def operations(options):
+        line = f"precompile --model . --dtype fp16 --arch 90 --dry-run {options}"
+        return {operation_of(row["kernel"]) for row in cli.json(line)["kernels"]}
+
+    (cli.folder / "config.json").write_text(json.dumps(config))
+    few = operations("--only-patch")
+    assert kernel in few
+    assert len(few) <= 2
+    assert few < operations("")
+
+
+def test_only_patch_needs_a_record(cli):
+    (cli.folder / "config.json").write_text(json.dumps({**LLAMA, "model_type": "novel"}))
+    line = "precompile --model . --pairing half --arch 90 --dry-run"
+    assert "cos_sin.fp16-per_channel" in cli(line).stdout
+    assert "not on record" in cli.refusal(f"{line} --only-patch", status=1)
 
 
 def test_failures_are_told_once(cli):

@@ -399,8 +399,9 @@ RECIPES = {
             "num_key_value_heads": 1,
             "text_hidden_dim": 64,
             "num_text_layers": 3,
-            "text_num_attention_heads": 4,
-            "text_num_key_value_heads": 4,
+            # Its text has heads of the same size as its image, as the defaults do.
+            "text_num_attention_heads": 2,
+            "text_num_key_value_heads": 2,
             "text_intermediate_size": 64,
         },
         lambda _: {

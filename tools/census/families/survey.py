@@ -25,7 +25,7 @@ def examine(name: str, written: Rows) -> Findings:
     found = Findings()
     tried = trials.of_folder(name) if name.islower() else trials.of_class(name)
     # A config class that only renames another speaks for that one too.
-    tried |= {base: own for each, own in tried.items() for base in _renamed_by(each)}
+    tried |= {base: own for each, own in tried.items() for base in renamed_by(each)}
     for owner, own in tried.items():
         row = type_of(owner)
         found.types.add(row)
@@ -77,7 +77,8 @@ def outcome(name: str, rows: Rows) -> tuple[str, str]:
     return "partly" if left else "described", left
 
 
-def _renamed_by(owner: type) -> list[type]:
+def renamed_by(owner: type) -> list[type]:
+    """The config class, if any, to which `owner` only gives another name."""
     base = owner.__base__
     same_folder = base is not None and base.__module__ == owner.__module__
     same_fields = same_folder and trials.declared(base) == trials.declared(owner)

@@ -17,10 +17,11 @@ from functools import partial
 from typing import Any
 
 from census import of_diffusers, of_transformers
+from census.case import Case
 from census.diffusers_sizes import HEADS, SIZES, WIDTH
 from census.families.observe import Sighting, observe
 from census.families.pipelines import INPUTS
-from census.shrink import small_settings
+from census.shrink import shrunk, small_settings
 
 File = dict[str, Any]
 
@@ -40,6 +41,18 @@ class Trial:
     change: str
     files: list[File]
     sightings: list[Sighting]
+
+
+@dataclass
+class Subject:
+    """A class that takes a config, and the changes to try on it.
+
+    Given a change, `set_up` returns the files of its trial, and what builds the model.
+    """
+
+    owner: type
+    changes: Callable[[], dict[str, File]]
+    set_up: Callable[[File], tuple[list[File], Callable[[], Case]]]
 
 
 def as_file(config: Any) -> File:
@@ -70,26 +83,30 @@ def norm_choices(fields: File) -> list[str]:
     return [key for key, value in fields.items() if type(value) is str and "qk_norm" in key]
 
 
-def of_folder(name: str) -> dict[type, list[Trial]]:
-    """The trials of a folder of transformers, by the config class of the modules that rotate."""
-    found: dict[type, list[Trial]] = {}
-    towers = of_transformers.towers_in(name)
-    for tower in towers:
-        default, overrides = tower.config_class(), tower.recipe.config
-        settings = small_settings(default, overrides)
-        seen = observe(tower.case(tower.config_class(**copy.deepcopy(settings))))
-        owners = {type(sighting.config or default) for sighting in seen}
-        parts = {key: getattr(default, key, None) for key in default.sub_configs}
-        for key, part in ({None: default} | parts).items():
-            if type(part) in owners and type(part).__module__ == tower.config_class.__module__:
-                own = settings if key is None else small_settings(part, overrides.get(key, {}))
-                attempt = partial(_attempt_tower, tower, settings, key, type(part), own)
-                trials = _tried(attempt, _changes_of_tower(type(part), own))
-                found.setdefault(type(part), []).extend(trials)
-    return found
+def subjects_in(tower: of_transformers.Tower) -> Iterator[Subject]:
+    """The tower's config, and each of its parts that the same folder defines."""
+    default, overrides = tower.config_class(), tower.recipe.config
+    settings = small_settings(default, overrides)
+
+    def own(key: str | None) -> File:
+        return settings if key is None else small_settings(parts[key], overrides.get(key, {}))
+
+    def set_up(key: str | None, fields: File) -> tuple[list[File], Callable[[], Case]]:
+        given = _changed(own(key), fields)
+        part = type(parts[key])(**copy.deepcopy(given))
+        whole = part if key is None else tower.config_class(**copy.deepcopy(settings) | {key: part})
+        return [as_file(given), as_file(part)], partial(tower.case, whole)
+
+    def changes(key: str | None) -> dict[str, File]:
+        return _changes_of_tower(type(parts[key]), own(key))
+
+    parts = {None: default} | {key: getattr(default, key, None) for key in default.sub_configs}
+    for key, part in parts.items():
+        if type(part).__module__ == tower.config_class.__module__:
+            yield Subject(type(part), partial(changes, key), partial(set_up, key))
 
 
-def of_class(name: str) -> dict[type, list[Trial]]:
+def subject_of(name: str) -> Subject:
     """The same for a class of diffusers."""
     model_class, settings = of_diffusers.class_of(name), of_diffusers.small_settings(name)
     defaults = declared(model_class)
@@ -98,16 +115,34 @@ def of_class(name: str) -> dict[type, list[Trial]]:
         tables = INPUTS[name](model) if name in INPUTS else {}
         return of_diffusers.recipe_of(name).inputs(model) | tables
 
-    def attempt(change: str, fields: File) -> Trial:
+    def set_up(fields: File) -> tuple[list[File], Callable[[], Case]]:
         given = _changed(settings, fields)
         files = [as_file(given), as_file(defaults | given)]
-        return Trial(change, files, observe(of_diffusers.case(name, given, inputs)))
+        return files, partial(of_diffusers.case, name, given, inputs)
 
     changes = {"numbers": _numbers(defaults), "default heads": _default_heads(defaults, settings)}
     changes["one key head"] = _one_key_head(defaults)
-    return {
-        model_class: list(_tried(attempt, changes | _switches(model_class, defaults | settings)))
-    }
+    changes |= _switches(model_class, defaults | settings)
+    return Subject(model_class, lambda: changes, set_up)
+
+
+def of_folder(name: str) -> dict[type, list[Trial]]:
+    """The trials of a folder of transformers, by the config class of the modules that rotate."""
+    found: dict[type, list[Trial]] = {}
+    for tower in of_transformers.towers_in(name):
+        whole = tower.config_class
+        seen = observe(tower.case(shrunk(whole, tower.recipe.config)))
+        owners = {_owner(sighting, whole) for sighting in seen}
+        for subject in subjects_in(tower):
+            if subject.owner in owners:
+                found.setdefault(subject.owner, []).extend(_tried(subject, whole))
+    return found
+
+
+def of_class(name: str) -> dict[type, list[Trial]]:
+    """The same for a class of diffusers."""
+    subject = subject_of(name)
+    return {subject.owner: list(_tried(subject, None))}
 
 
 def _changed(settings: File, fields: File) -> File:
@@ -115,27 +150,20 @@ def _changed(settings: File, fields: File) -> File:
     return {key: value for key, value in (settings | fields).items() if value is not ...}
 
 
-def _attempt_tower(
-    tower: of_transformers.Tower,
-    settings: File,
-    key: str | None,
-    owner: type,
-    own: File,
-    change: str,
-    fields: File,
-) -> Trial:
-    """Change `own`, the settings of the tower's sub-config `key` or of the tower itself."""
-    given = _changed(own, fields)
-    part = owner(**copy.deepcopy(given))
-    files = [as_file(given), as_file(part)]
-    config = part if key is None else tower.config_class(**copy.deepcopy(settings) | {key: part})
-    seen = observe(tower.case(config))
-    return Trial(change, files, [each for each in seen if type(each.config or config) is owner])
+def _owner(sighting: Sighting, whole: type) -> type:
+    return type(sighting.config) if sighting.config else whole
 
 
-def _tried(attempt: Callable[[str, File], Trial], changes: dict[str, File]) -> Iterator[Trial]:
+def _tried(subject: Subject, whole: type | None) -> Iterator[Trial]:
+    """With the config class of a `whole` tower, only the subject's own sightings count."""
+
+    def attempt(change: str, fields: File) -> Trial:
+        files, build = subject.set_up(fields)
+        own = [x for x in observe(build()) if not whole or _owner(x, whole) is subject.owner]
+        return Trial(change, files, own)
+
     yield (first := attempt("nothing", {}))
-    for change, fields in changes.items():
+    for change, fields in subject.changes().items():
         with suppress(Exception):
             trial = attempt(change, fields) if fields else None
             if trial and not (change == "head_dim" and _is_half_read(first, trial)):

@@ -1,0 +1,1 @@
+"""Which kernels `patch` runs in each family of models."""
