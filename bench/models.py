@@ -89,11 +89,6 @@ def measure(workload: Workload, mode: str, options: Namespace) -> dict:
     ]
     times = {name: statistics.median(each[name] for each in rounds) for name in runs}
     quartiles = statistics.quantiles(each["stock"] / each["patched"] for each in rounds)
-    profiled = {}
-    if mode == "eager" and options.device == "cuda":
-        profiled["peak_gib"] = [peak_gib(runs[name][0]) for name in ("stock", "patched")]
-        patched = map(modules["patched"].get_submodule, report.replaced)
-        profiled["ours_share"], profiled["left_share"] = shares(runs["patched"][0], patched)
     return {
         "workload": workload.title,
         "mode": mode,
@@ -104,8 +99,16 @@ def measure(workload: Workload, mode: str, options: Namespace) -> dict:
         "peer_speedups": {name: times["stock"] / times[name] for name in peers},
         "launches": count,
         "relative_difference": differences["patched"],
-        **profiled,
     }
+
+
+def profiled(workload: Workload) -> dict:
+    patched = copy.deepcopy(workload.module)
+    report = rope_jit.patch(patched)
+    steps = [warmed(workload, each, "eager")[0] for each in (workload.module, patched)]
+    peaks = [peak_gib(each) for each in steps]
+    ours, left = shares(steps[1], map(patched.get_submodule, report.replaced))
+    return {"peak_gib": peaks, "ours_share": ours, "left_share": left}
 
 
 def print_table(device: str, rows: list[dict]) -> None:
@@ -143,9 +146,10 @@ def parse_options() -> Namespace:
     if options.device == "cpu" and not options.tiny:
         parser.error("found no GPU; --tiny checks the benchmark on the CPU")
     options.peers = options.device == "cuda" and find_spec("liger_kernel") is not None
+    is_alone = len(options.only) == 1
     for name, need, is_there in (
         ("wan-repository", "--wan-repository", options.wan_repository),
-        ("beside-liger", "a GPU and liger-kernel", options.peers),
+        ("beside-liger", "a GPU, liger-kernel and a run of its own", options.peers and is_alone),
     ):
         if not is_there and options.only is not parser.get_default("only") and name in options.only:
             parser.error(f"the workload {name} needs {need}")
@@ -157,7 +161,7 @@ def parse_options() -> Namespace:
 def main() -> None:
     options = parse_options()
     torch.manual_seed(0)
-    rows = []
+    rows, eager = [], {}
     for name in options.only:
         with torch.device(options.device):
             workload = WORKLOADS[name](options)
@@ -166,6 +170,12 @@ def main() -> None:
                 continue
             print(f"{workload.title}, {mode}", file=sys.stderr)
             rows.append(measure(workload, mode, options))
+            eager |= {name: rows[-1]} if mode == "eager" and options.device == "cuda" else {}
+    # Last, since a profiler makes all later launches of the process slower.
+    for name, row in eager.items():
+        with torch.device(options.device):
+            workload = WORKLOADS[name](options)
+        row |= profiled(workload)
     device = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     if options.json:
         print(json.dumps({"device": device, "torch": torch.__version__, "rows": rows}, indent=2))
