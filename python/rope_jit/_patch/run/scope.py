@@ -223,7 +223,7 @@ class Scope:
         """Return a real tensor as a lazy one, so that its parts can be joined by their launch."""
         if type(x) is not Tensor or unfit_mode() or x.dtype not in expressions.DTYPES:
             return x
-        if self.is_broken() or _is_decode_step(x):
+        if self.is_broken():
             return x
         (number, source), facts = self.shared(x), facts_of(x)
         value = None if is_compiling() else values.get((number, facts))
@@ -295,13 +295,6 @@ class Scope:
 
 
 JOINS = (torch.cat, torch.concat, torch.concatenate)
-
-
-def _is_decode_step(x: Tensor) -> bool:
-    """The host sets its pace, and pays less for the model's own `cat` than for lazy tensors."""
-    if not x.is_cuda or is_grad_enabled() or is_compiling():
-        return False
-    return 1 in x.shape[1:-1] and x.numel() < 1 << 20
 
 
 def _held(family: Family) -> Callable[[], Family]:
