@@ -16,7 +16,7 @@ from rope_jit._options import SCALED_TYPES, AnyOptions
 _FEW_TOKENS = 64
 # Below this many elements of input, the host sets the pace of a compiled layer.
 _FEW_ELEMENTS = 1 << 22
-# An older Dynamo fails on the tuples that a probe returns.
+# An older Dynamo fails on the tuples that `patch` hands through it.
 _TRACES_SITES = bool(torch.__version__ >= "2.11.0.dev")
 
 

@@ -19,7 +19,9 @@ from rope_jit._patch.recognise.indices import outermost_first
 _FILLS = {"zeros": 0, "ones": 1, "zero": 0}
 _PLACES = frozenset({"empty", "full", "empty_strided", "empty_permuted", "scalar_tensor", *_FILLS})
 # Their meta kernels are Python, and would take most of the time of a proof.
-_ELEMENTWISE = frozenset({"mul", "add", "sub", "div", "neg", "pow", "rsqrt", "sqrt", "cos", "sin"})
+_ELEMENTWISE = frozenset(
+    {"mul", "add", "sub", "div", "floor_divide", "neg", "pow", "rsqrt", "sqrt", "cos", "sin"}
+)
 _COPIES = frozenset({"clone", "_to_copy"})
 _OF_TYPES = frozenset({"promote_types", "result_type", "can_cast"})
 # Views that are recorded as copies, so neither side may be written afterwards.
