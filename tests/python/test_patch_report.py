@@ -9,7 +9,7 @@ import torch
 
 import rope_jit
 from patch_support import LATENT, assert_same, build, counted, decoder
-from rope_jit._patch.recognise.guesses import Guesser
+from rope_jit._patch.recognise import norms
 from stand_ins import POLLS, Calls, Normed, ScaleNorm, heads, turn
 
 diffusers = pytest.importorskip("diffusers")
@@ -208,5 +208,5 @@ def test_a_sample_of_the_census_has_no_fault(library, name):
 
 
 def test_the_census_notices_a_model_that_is_lost(monkeypatch):
-    monkeypatch.setattr(Guesser, "norm", lambda *given: (None, "it is switched off"))
+    monkeypatch.setattr(norms, "DTYPES", ())
     assert compare.examine("transformers", "qwen3").lost() == ["fused", "one-pass"]
