@@ -88,6 +88,8 @@ PLACES = {
 }
 # Batch, tokens and heads. Each threshold has calls on both sides, and the last repeats the first.
 SHAPES = [(3, 7, 5), (3, 23, 5), (9, 6, 5), (3, 9, 11), (3, 7, 5)]
+# Each new shape may compile again, so one crosses all thresholds.
+FEW_SHAPES = [(3, 7, 5), (9, 23, 11), (3, 7, 5)]
 SIZES = {
     "x.shape[0]": 4,
     "len(x)": 4,
@@ -164,11 +166,11 @@ def mutant(seed):
 
 def observed(program, layer, trains, is_eager):
     """Return what each call gives or raises, and all that it leaves behind."""
-    found = []
+    found, shapes = [], SHAPES if is_eager else FEW_SHAPES
     vars(program.STATE).update(count=0, factor=1.0, log=[], cache={})
-    for number, (batch, tokens, heads) in enumerate(SHAPES):
+    for number, (batch, tokens, heads) in enumerate(shapes):
         torch.manual_seed(number), random.seed(number)
-        program.STATE.factor = 1.25 if number == len(SHAPES) - 1 else 1.0
+        program.STATE.factor = 1.25 if number == len(shapes) - 1 else 1.0
         x = torch.randn(batch, tokens, heads, 16, requires_grad=trains)
         table = torch.randn(40, 8, 2)
         try:
