@@ -7,14 +7,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
-from rope_jit import _inductor, _sharded  # noqa: F401
-from rope_jit._arrays import as_tensors
-from rope_jit._autograd import record_if_usual, run_observed
+from rope_jit._call.arrays import as_tensors
+from rope_jit._call.options import AnyOptions, Options, Tensors, destinations
 from rope_jit._internals import is_tracing
 from rope_jit._native import run_if_plain
-from rope_jit._operators import call_operator
-from rope_jit._options import AnyOptions, Options, Tensors, destinations
-from rope_jit._schema import can_encode
+from rope_jit._torch import (
+    inductor,  # noqa: F401
+    sharded,
+)
+from rope_jit._torch.autograd import record_if_usual, run_observed
+from rope_jit._torch.operators import call_operator
+from rope_jit._torch.schema import can_encode
 
 
 @overload
@@ -129,8 +132,8 @@ def dispatch(tensors: Tensors, options: AnyOptions) -> Tensors:
 
 def _trace(tensors: Tensors, options: AnyOptions) -> Tensors:
     if all(isinstance(x, Tensor) for x in tensors) and can_encode(options):
-        if _sharded.is_involved(tensors, options):
-            return _sharded.run(tensors, options, call_operator)
+        if sharded.is_involved(tensors, options):
+            return sharded.run(tensors, options, call_operator)
         return call_operator(tensors, options)
     # No graph holds this call. Outside one, it gets the result or the error of an eager call.
     return torch.compiler.disable(dispatch)(tensors, options)  # type: ignore[no-any-return]
@@ -142,8 +145,8 @@ def _run_general(tensors: Tensors, options: AnyOptions) -> Tensors:
     for x in tensors:
         if not isinstance(x, Tensor):
             raise TypeError(f"each positional argument must be a tensor, not {type(x).__name__}")
-    if _sharded.is_involved(tensors, options):
-        return _sharded.run(tensors, options, dispatch)
+    if sharded.is_involved(tensors, options):
+        return sharded.run(tensors, options, dispatch)
     # An export or a trace must hold the operator, not the autograd function around it.
     tracing = torch.compiler.is_compiling() or is_tracing()
     outputs = (call_operator if tracing else run_observed)(tensors, options)

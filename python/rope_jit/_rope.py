@@ -12,11 +12,11 @@ from typing_extensions import Self, Unpack
 
 from rope_jit import _internals, _native
 from rope_jit._apply import dispatch
-from rope_jit._arrays import as_tensors
-from rope_jit._hooks import dimension_names
-from rope_jit._options import AnyOptions, Options, _Pairing, rotated, without
-from rope_jit._rows import packed, row_for, unpacked
-from rope_jit._streams import spans
+from rope_jit._call.arrays import as_tensors
+from rope_jit._call.options import AnyOptions, Options, _Pairing, rotated, without
+from rope_jit._call.rows import packed, row_for, unpacked
+from rope_jit._call.shapes import dimension_names
+from rope_jit._call.streams import spans
 
 Ladder = Literal["shared", "per_axis", "dealt"]
 Scaling = Mapping[str, Any] | str

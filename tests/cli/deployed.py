@@ -20,7 +20,7 @@ import rope_jit
 from rope_jit import _hooks
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
-import stand_ins
+from support import stand_ins
 
 NVRTC = os.environ.get("ROPE_JIT_NVRTC", "")  # For the command; the models get none.
 TEXT = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 16, "num_hidden_layers": 1}

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from rope_jit._options import flag
+from rope_jit._call.options import flag
 from rope_jit._patch.callees import RECORD
 from rope_jit._patch.report import Finding, Patch
 

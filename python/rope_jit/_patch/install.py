@@ -14,13 +14,13 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from rope_jit._inductor import is_left_to_compiler
 from rope_jit._patch.callees import BASE, RECORD
 from rope_jit._patch.report import Patch, Progress, Status
 from rope_jit._patch.run.lazy import materialise
 from rope_jit._patch.run.prover import CHANGED, Prover
 from rope_jit._patch.run.scope import Scope
 from rope_jit._patch.run.sites import Helper, Site
+from rope_jit._torch.inductor import is_left_to_compiler
 
 # The entry for a forward that is bound to the instance.
 BOUND = "<bound>"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import dispatch
-from rope_jit._options import Options, flag
+from rope_jit._call.options import Options, flag
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _CACHE_LAYOUTS: dict[str, Options] = {

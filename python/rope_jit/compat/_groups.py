@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import dispatch
+from rope_jit._call.options import AnyOptions, Tensors
 from rope_jit._internals import is_transformed
-from rope_jit._options import AnyOptions, Tensors
 
 Order = Literal["bshd", "sbhd"]
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rope_jit._options import Options
+from rope_jit._call.options import Options
 
 # By the tables' dimensions and the layout that was read.
 OTHER_LAYOUT = {

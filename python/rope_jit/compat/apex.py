@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import apply
-from rope_jit._options import flag
+from rope_jit._call.options import flag
 
 __all__ = [
     "fused_apply_rotary_pos_emb",

@@ -9,8 +9,8 @@ import torch
 from torch import Size, Tensor
 
 from rope_jit._apply import dispatch
-from rope_jit._operators import check_shapes
-from rope_jit._options import Options, for_each
+from rope_jit._call.options import Options, for_each
+from rope_jit._torch.operators import check_shapes
 from rope_jit.compat._common import refuse_rows
 
 __all__ = [

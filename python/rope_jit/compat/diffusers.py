@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rope_jit._apply import dispatch
-from rope_jit._options import Options, flag
+from rope_jit._call.options import Options, flag
 from rope_jit.compat._common import refuse_rank, refuse_rows, uploaded
 
 __all__ = ["apply_rotary_emb"]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import dispatch
+from rope_jit._call.options import Options, flag
 from rope_jit._internals import base_of
-from rope_jit._operators import check_shapes
-from rope_jit._options import Options, flag
+from rope_jit._torch.operators import check_shapes
 from rope_jit.compat._common import refuse_rank
 
 __all__ = [

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from rope_jit._apply import apply
-from rope_jit._options import flag
+from rope_jit._call.options import flag
 from rope_jit.compat._common import flat_head_dim
 from rope_jit.compat._flashinfer_fp8 import (
     mla_rope_quantize_fp8,

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rope_jit._apply import apply
-from rope_jit._options import flag
+from rope_jit._call.options import flag
 from rope_jit.compat._common import refuse_rank
 from rope_jit.compat._groups import Order, split_qkv
 from rope_jit.compat.apex import fused_apply_rotary_pos_emb

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rope_jit._apply import apply, dispatch
-from rope_jit._options import Options
+from rope_jit._call.options import Options
 from rope_jit.compat._common import refuse_rank, refuse_rows, uploaded
 from rope_jit.compat._hugging_face import OTHER_LAYOUT, by_axes, layout_of
 

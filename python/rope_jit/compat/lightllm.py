@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rope_jit._apply import dispatch
-from rope_jit._options import Options
+from rope_jit._call.options import Options
 from rope_jit.compat._common import refuse_rows
 
 __all__ = ["rotary_embedding_fwd"]

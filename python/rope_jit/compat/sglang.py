@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import apply
-from rope_jit._options import flag
+from rope_jit._call.options import flag
 from rope_jit.compat._frequencies import frequencies_for
 
 __all__ = ["apply_rope_inplace", "apply_rope_inplace_with_kvcache", "fused_qk_norm_rope"]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import apply
-from rope_jit._options import flag
+from rope_jit._call.options import flag
 from rope_jit.compat._common import refuse_rank
 
 __all__ = ["triton_fp8_rope_sdpa_quantize"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rope_jit._apply import apply
-from rope_jit._options import Options
+from rope_jit._call.options import Options
 from rope_jit.compat._groups import Order, split_qkv
 
 __all__ = ["apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]

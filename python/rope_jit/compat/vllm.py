@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import apply, dispatch
-from rope_jit._options import SCALED_TYPES, Options, flag
+from rope_jit._call.options import SCALED_TYPES, Options, flag
 from rope_jit.compat._common import flat_head_dim
 
 __all__ = [

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import apply, dispatch
-from rope_jit._options import Options
+from rope_jit._call.options import Options
 from rope_jit.compat._common import uploaded
 
 __all__ = ["causal_rope_apply", "causal_rope_apply_triton", "rope_apply", "rope_apply_triton"]

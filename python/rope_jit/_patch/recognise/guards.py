@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from rope_jit import _internals
 from rope_jit._internals import is_fake, is_tracing, is_transformed
 from rope_jit._patch.expressions import Facts
-from rope_jit._sharded import is_sharded
+from rope_jit._torch.sharded import is_sharded
 
 # From the callee, the arguments and the keywords to the settings and the tensors; or to None, if
 # the call is not made of the same code and kinds of objects.

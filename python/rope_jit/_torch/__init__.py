@@ -1,0 +1,1 @@
+"""How PyTorch sees a call: as operators, in autograd, under Inductor and on DTensors."""

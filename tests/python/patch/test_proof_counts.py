@@ -1,0 +1,70 @@
+"""How often `patch` has to prove or plan anything. Counts stand in for the host's time."""
+
+import sys
+
+import pytest
+import torch
+
+import rope_jit
+from rope_jit._patch.recognise.sandbox import Sandbox
+from rope_jit._patch.run import programs
+from support.models import calls
+from support.small_models import build
+from support.stand_ins import Decodes, assert_same, heads
+
+
+@pytest.fixture
+def proofs(monkeypatch):
+    made, run = [], Sandbox.run
+    monkeypatch.setattr(Sandbox, "run", lambda *given: made.append(None) or run(*given))
+    return made
+
+
+@pytest.mark.parametrize(("name", "most"), [("llama", 35), ("qwen3", 80), ("persimmon", 240)])
+@torch.no_grad()
+def test_a_repeated_decode_step_takes_the_short_path(name, most, proofs, monkeypatch):
+    model, _ = build(name, "cpu")
+    rope_jit.patch(model)
+    token, ours = torch.tensor([[3]]), []
+    cache = model(torch.tensor([[1, 2]])).past_key_values
+    model(token, past_key_values=cache)
+    proofs.clear()
+    monkeypatch.setattr(programs, "planned", lambda *given: pytest.fail("it plans again"))
+
+    def note(frame, event, value):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("rope_jit._patch"):
+            ours.append(frame.f_code.co_name)
+
+    before = calls("cpu")
+    sys.setprofile(note)
+    try:
+        model(token, past_key_values=cache)
+    finally:
+        sys.setprofile(None)
+    assert (len(proofs), calls("cpu") - before) == (0, 2)
+    assert len(ours) / 2 <= most, ours
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@torch.no_grad()
+def test_a_new_length_needs_no_proof(name, proofs):
+    model, _ = build(name, "cpu")
+    batches = [torch.randint(32, (3, tokens)) for tokens in (5, 9, 200)]
+    expected = [model(ids)[0] for ids in batches]
+    rope_jit.patch(model)
+    model(batches[0])
+    proofs.clear()
+    assert_same([model(ids)[0] for ids in batches], expected)
+    assert not proofs
+
+
+@torch.no_grad()
+def test_a_setting_that_changes_at_each_step_soon_costs_no_proof(proofs):
+    stock, patched, (_, cos, sin) = Decodes(), Decodes(), heads(600)
+    report = rope_jit.patch(patched)
+    proofs.clear()
+    for _ in range(600):
+        x = heads(1)[0]
+        assert_same(patched(x, cos, sin), stock(x, cos, sin))
+    assert len(proofs) < 30
+    assert "changes at nearly every call" in report.left[""]

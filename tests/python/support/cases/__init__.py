@@ -1,0 +1,1 @@
+"""Calls beside their formulas. Importing a module registers its cases in `case.CASES`."""
