@@ -41,7 +41,7 @@ ropejit_test(runtime
           runtime/docs_test.cpp runtime/guest_test.cpp runtime/loading_test.cpp
           runtime/reference_test.cpp runtime/tuner_test.cpp runtime/validation_test.cpp
   LINKS ropejit_measure fake_cuda)
-set(page ${PROJECT_SOURCE_DIR}/docs/cpp.md)
+set(page ${PROJECT_SOURCE_DIR}/docs/reference/cpp.md)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
 execute_process(COMMAND ${CMAKE_COMMAND} -DPAGE=${page}
                 -DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/docs/cpp_fragments.inc

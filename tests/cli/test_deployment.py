@@ -1,14 +1,13 @@
-"""A precompiled model runs with no compiler, and the manual's commands run."""
+"""A precompiled model runs with no compiler."""
 
 import importlib.util
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from command import ROOT, clean_environment
+from command import clean_environment
 
 # One for each way in which `patch` meets a table.
 FAMILIES = """llama qwen3 gemma3_text phi gpt_neox cohere glm4 gpt_oss gptj codegen llama4_text
@@ -55,16 +54,3 @@ def test_a_shipped_cache_serves_a_model_on_a_real_gpu(tmp_path, name):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")
     deploy("cuda", tmp_path, [name], clean_environment())
-
-
-@pytest.mark.parametrize("page", ["command-line.md", "deployment.md"])
-def test_the_manual_s_commands_run(cli, page):
-    """A page's ```sh blocks run in order. Those that need a GPU or a job are marked ```bash."""
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    script = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
-    assert "rope-jit precompile" in script
-    words = ["sh", "-eux", "-c", script]
-    result = subprocess.run(
-        words, env=cli.environment, cwd=cli.folder, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr

@@ -20,7 +20,7 @@ def test_help_has_examples_and_the_manual_has_every_option(cli, command):
     assert cli(f"help {command}").stdout == result.stdout
     assert f"\n  {command} " in cli("--help").stdout
     everything = cli(f"{command} --help-all").stdout
-    manual = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/command.md").read_text(encoding="utf-8")
     options = re.findall(r"^  (?:-\w \[ )?(--[a-z-]+)", everything, re.MULTILINE)
     assert [name for name in options if not re.search(f"{name}(?![a-z-])", manual)] == []
 

@@ -11,14 +11,13 @@ TEST(Docs, CppFragmentsRun) {
   std::deque<std::vector<double>> memory;
   const auto zeros = [&] { return static_cast<void*>(memory.emplace_back(1 << 17).data()); };
   void *q_data = zeros(), *k_data = zeros(), *q_out_data = zeros(), *freqs_data = zeros();
-  void *ids_data = zeros(), *slots_data = zeros(), *weight_data = zeros(), *cache_data = zeros();
-  void *workspace_data = zeros(), *weight_gradient_data = zeros();
+  void *weight_data = zeros(), *workspace_data = zeros(), *weight_gradient_data = zeros();
   const int device = ropejit::kHost;
   ropejit::Stream stream = nullptr;
 
 #include "cpp_fragments.inc"
 
-  EXPECT_EQ(runtime.statistics().host_calls, 3);
+  EXPECT_EQ(runtime.statistics().host_calls, 2);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ from support import ROOT
 from support.random_calls import FP8, changes, random_call
 
 SEEDS = range(int(os.environ.get("ROPE_JIT_TEST_SEEDS", "60")))
-MANUAL = " ".join((ROOT / "docs/python.md").read_text().split())
+MANUAL = " ".join((ROOT / "docs/reference/apply.md").read_text().split())
 
 # For each option that may have no effect: when, and where the manual says so.
 ONE_AXIS = (lambda given: "split" not in given, "`split` and `round_robin` change nothing")

@@ -7,7 +7,7 @@ from rope_jit import _native
 from rope_jit._call.options import Options, tensor_options
 from support import ROOT
 
-DOCS = ROOT / "docs"
+DOCS = ROOT / "docs/reference"
 KEYWORDS = {keyword: tensors for keyword, tensors, _ in _native.words() if keyword}
 
 
@@ -27,13 +27,13 @@ def test_the_docstring_explains_each_keyword_and_no_other():
 
 
 def test_the_manual_has_a_row_for_each_keyword_and_no_other():
-    page = (DOCS / "python.md").read_text(encoding="utf-8")
+    page = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("apply.md", "caches.md"))
     tables = re.findall(r"^\| Option \|.*?\n\n", page, re.MULTILINE | re.DOTALL)
     cells = re.findall(r"^\| (`.*?) \|", "".join(tables), re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(KEYWORDS)
 
 
 def test_the_manual_has_each_flag():
-    page = (DOCS / "command-line.md").read_text(encoding="utf-8")
+    page = (DOCS / "command.md").read_text(encoding="utf-8")
     flags = {flag for _, _, flag in _native.words() if flag}
     assert flags - set(re.findall(r"--([a-z-]+)", page)) == set()
