@@ -15,7 +15,7 @@ std::optional<Record> find_in(const std::vector<std::filesystem::path>& director
     const std::optional<std::string> bytes = read_file(directory / name);
     if (!bytes) continue;
     Decoded<Record> found = decode(*bytes);
-    // The second test catches a whole file under another one's name.
+    // The second test catches an intact file that was renamed.
     if (found.condition == Condition::intact && file_name(found.record) == name) {
       return std::move(found.record);
     }

@@ -41,7 +41,7 @@ std::error_code make_private_directories(const std::filesystem::path& directory)
     partial /= part;
     if (::mkdir(partial.c_str(), 0700) == 0) continue;
     const std::error_code cause(errno, std::generic_category());
-    // Some file systems refuse before they look whether it is there.
+    // Some file systems report another error than EEXIST for a directory that exists.
     if (::access(partial.c_str(), F_OK) != 0) return cause;
   }
   return {};

@@ -28,7 +28,7 @@ std::optional<Kind> kind_of(const std::filesystem::path& path) {
 template <class Record>
 State take_record(Decoded<Record> decoded, const std::filesystem::path& path, Record& record) {
   if (decoded.condition == Condition::newer) return State::newer;
-  // Under another name than its own, no lookup would accept it.
+  // No lookup would find a record that lies under the wrong file name.
   if (decoded.condition != Condition::intact || file_name(decoded.record) != path.filename()) {
     return State::damaged;
   }

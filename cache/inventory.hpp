@@ -51,7 +51,8 @@ struct Limits {
 };
 
 /// What has to go: damaged and abandoned files, those past the age, and then the oldest until the
-/// rest fits. Tuning records, which are small and dear, go last. Unfinished files always stay.
+/// rest fits. Tuning records go last, since they are small and slow to remake. Unfinished files
+/// always stay.
 std::vector<Item> beyond(std::vector<Item> items, const Limits& limits);
 
 /// Throws `Error` if the file is still there.

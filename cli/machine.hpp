@@ -10,20 +10,21 @@
 
 namespace ropejit::cli {
 
-/// For a machine without a GPU.
+/// The architecture to compile for on a machine without a GPU.
 inline constexpr int kFallbackArch = 90;
 
 inline constexpr Option kCacheDirOption{
     "cache-dir", "DIR", "the cache (default: $ROPE_JIT_CACHE_DIR, else ~/.cache/rope-jit)"};
 inline constexpr Option kDeviceOption{"device", "N", "the GPU's ordinal (default: 0)"};
 
-/// The environment's, with --cache-dir.
+/// The options of the environment, with --cache-dir on top.
 Options engine_options(const Arguments& arguments);
 
-/// For commands that are pointless without one.
+/// The cache directory. Throws if there is none.
 std::filesystem::path required_cache_dir(const Options& options);
 
-/// The one of --cache-dir, or else all that a job would read: its own and ROPE_JIT_CACHE_PATH.
+/// Options with only the cache of --cache-dir. Without that option, with every cache that a job
+/// would read: its own and those of ROPE_JIT_CACHE_PATH.
 Options inspected_caches(const Arguments& arguments);
 
 int device_of(const Arguments& arguments);

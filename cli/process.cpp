@@ -165,7 +165,7 @@ void write_file(const std::filesystem::path& path, std::string_view bytes) {
   const fs::file_status old = fs::status(path, error);
   if (!fs::status_known(old)) fail(ErrorCode::io_failed, "cannot {}: {}", action, error.message());
   if (fs::exists(old) && !fs::is_regular_file(old)) {
-    // A device or a pipe has nothing to lose, and must stay what it is.
+    // A device or a pipe must not be replaced by a regular file.
     std::ofstream stream(path, std::ios::binary);
     if (!(stream << bytes << std::flush)) fail_with_errno(action);
     return;

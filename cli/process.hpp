@@ -35,14 +35,14 @@ Json run_isolated(const std::function<Json()>& task);
 /// The standard output of a program. Throws unless it succeeds.
 std::string output_of(std::vector<std::string> command);
 
-/// A file that is there is replaced whole or not at all. It keeps its mode, and a link its target.
+/// Replaces a file whole or not at all, and keeps its mode. For a link, writes the link's target.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// The cores that this process may run on.
 int usable_cores();
 
-/// A new, empty and private directory that goes away with this object. So that it does, this calls
-/// `catch_interrupts`, and holds back SIGHUP and SIGPIPE until then.
+/// A new private directory, which the destructor removes. So that no signal skips the destructor,
+/// this calls `catch_interrupts`, and blocks SIGHUP and SIGPIPE while it lives.
 class ScratchDirectory {
  public:
   ScratchDirectory();

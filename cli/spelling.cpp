@@ -6,10 +6,10 @@
 #include <charconv>
 #include <cmath>
 #include <map>
-#include <numeric>
 
 #include "base/names.hpp"
 #include "base/text.hpp"
+#include "base/torch_dtypes.hpp"
 #include "cli/usage.hpp"
 #include "runtime/cuda/nvrtc.hpp"
 
@@ -17,19 +17,6 @@ namespace ropejit::cli {
 namespace {
 
 using Units = std::map<std::string, double>;
-
-std::size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<std::size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char c : a) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      const std::size_t replaced = diagonal + (c == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
 
 /// A number that is not negative, times the unit that follows it.
 std::optional<double> quantity(std::string_view text, const Units& units) {
@@ -49,17 +36,6 @@ std::string_view without_prefix(std::string_view text, std::string_view prefix) 
 
 }  // namespace
 
-std::string nearest(std::string_view typed, const std::vector<std::string>& known) {
-  const std::string word = plain_word(typed);
-  const auto distance = [&](const std::string& candidate) {
-    const std::string plain = plain_word(candidate);
-    // The start of a long name is nearer to it than to any short one.
-    return plain.starts_with(word) && plain != word ? 1 : edit_distance(word, plain);
-  };
-  return *std::min_element(known.begin(), known.end(),
-                           [&](const auto& a, const auto& b) { return distance(a) < distance(b); });
-}
-
 std::int64_t read_integer(std::string_view option, std::string_view text, std::int64_t least,
                           std::int64_t most) {
   const auto value = parse_integer<std::int64_t>(text);
@@ -75,12 +51,6 @@ double read_real(std::string_view option, std::string_view text) {
   return *value;
 }
 
-std::string plain_word(std::string_view text) {
-  std::string word = lowercase(std::string(text));
-  std::replace(word.begin(), word.end(), '-', '_');
-  return word;
-}
-
 std::size_t read_index(std::string_view option, std::string_view text,
                        std::span<const std::string_view> names) {
   const auto found = find_named<std::size_t>(names, plain_word(text));
@@ -90,15 +60,13 @@ std::size_t read_index(std::string_view option, std::string_view text,
 
 DType read_dtype(std::string_view option, std::string_view text, DTypeSet allowed) {
   static const std::map<std::string_view, std::string_view> aliases{
-      {"float16", "fp16"},       {"f16", "fp16"},          {"half", "fp16"},
-      {"bfloat16", "bf16"},      {"float32", "fp32"},      {"f32", "fp32"},
-      {"float", "fp32"},         {"float64", "fp64"},      {"f64", "fp64"},
-      {"double", "fp64"},        {"fp8", "e4m3"},          {"fp8_e4m3", "e4m3"},
-      {"float8_e4m3fn", "e4m3"}, {"fp8_e5m2", "e5m2"},     {"float8_e5m2", "e5m2"},
-      {"cfloat", "complex64"},   {"cdouble", "complex128"}};
+      {"f16", "fp16"},      {"half", "fp16"},        {"f32", "fp32"},          {"float", "fp32"},
+      {"f64", "fp64"},      {"double", "fp64"},      {"fp8", "e4m3"},          {"fp8_e4m3", "e4m3"},
+      {"fp8_e5m2", "e5m2"}, {"cfloat", "complex64"}, {"cdouble", "complex128"}};
   const std::string word = plain_word(text);
   const std::string_view name = without_prefix(word, "torch.");
-  const std::optional<DType> dtype = dtype_named(aliases.contains(name) ? aliases.at(name) : name);
+  std::optional<DType> dtype = torch_dtype_named(name);
+  if (!dtype) dtype = dtype_named(aliases.contains(name) ? aliases.at(name) : name);
   if (!dtype || !allowed.has(*dtype)) {
     misuse("--{} is '{}', but must be {}", option, text, allowed.text());
   }

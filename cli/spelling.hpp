@@ -7,20 +7,15 @@
 #include <vector>
 
 #include "base/dtype.hpp"
+#include "base/nearest.hpp"
 
 // Values as people type them. Each reader takes the option's name for its `UsageError`.
 
 namespace ropejit::cli {
 
-/// The entry of `known`, which is not empty, that the fewest edits lead to.
-std::string nearest(std::string_view typed, const std::vector<std::string>& known);
-
 std::int64_t read_integer(std::string_view option, std::string_view text, std::int64_t least,
                           std::int64_t most);
 double read_real(std::string_view option, std::string_view text);
-
-/// Lower case, with '_' for '-'.
-std::string plain_word(std::string_view text);
 
 /// The index of `text` among `names`, whatever its case and hyphens.
 std::size_t read_index(std::string_view option, std::string_view text,
@@ -44,7 +39,7 @@ std::int64_t read_bytes(std::string_view option, std::string_view text);
 /// 90s, 5m, 12h, 30d, 2w. A bare number counts `bare_unit` seconds, or is refused where that is 0.
 double read_seconds(std::string_view option, std::string_view text, double bare_unit);
 
-/// The same, but it needs a unit, and not M, which may mean months.
+/// The same, but a unit is required. "M" is refused, since it may mean months.
 double read_age(std::string_view option, std::string_view text);
 
 /// "14.2 kB"

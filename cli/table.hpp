@@ -35,7 +35,7 @@ class Table {
 
   /// Widens the columns for these rows.
   void fit(const Json& rows);
-  /// Text appears at once.
+  /// In the text style, prints the row at once.
   void add(const Json& row);
   /// Fits and adds.
   void add_all(const Json& rows);
@@ -55,7 +55,7 @@ class Table {
   Json rows_ = Json::array();
 };
 
-/// Text that is no UTF-8, as a file's name may be, is mended and not refused.
+/// JSON text. Bytes that are not UTF-8, as in some file names, become U+FFFD.
 std::string dump(const Json& value, int indent = -1);
 
 /// With '?' for each control character, which a terminal would obey.

@@ -87,7 +87,7 @@ std::string directories_text(const Directories& directories) {
   return fmt::format("{}", fmt::join(names, ", "));
 }
 
-/// Beside caches that were shipped, a job's own need not exist yet.
+/// Throws if a cache is missing. With ROPE_JIT_CACHE_PATH, the writable one need not exist yet.
 void require_caches(const Options& options) {
   const bool shipped = !options.read_only_caches.empty();
   for (const auto& directory :
@@ -115,11 +115,12 @@ int verify_items(const Items& items, const Directories& directories, Style style
   return damaged + unreadable == 0 ? kSuccess : kFailure;
 }
 
-int remove_items(Items doomed, const std::filesystem::path& directory, const Arguments& arguments) {
+int remove_items(Items unwanted, const std::filesystem::path& directory,
+                 const Arguments& arguments) {
   const bool dry_run = arguments.has("dry-run");
   const Style style = style_of(arguments);
   Items removed;
-  for (cache::Item& item : doomed) {
+  for (cache::Item& item : unwanted) {
     try {
       if (!dry_run) cache::remove(item);
       removed.push_back(std::move(item));
@@ -132,7 +133,7 @@ int remove_items(Items doomed, const std::filesystem::path& directory, const Arg
   }
   log_line("{} {} from {}", dry_run ? "would remove" : "removed", items_text(removed),
            directory.string());
-  return removed.size() == doomed.size() ? kSuccess : kFailure;
+  return removed.size() == unwanted.size() ? kSuccess : kFailure;
 }
 
 std::string cache_action(const Arguments& arguments) {
@@ -177,15 +178,15 @@ int run_cache(const Arguments& arguments) {
   if (action == "clear") limits.bytes = -1;
 
   const std::filesystem::path directory = required_cache_dir(engine_options(arguments));
-  Items doomed;
+  Items unwanted;
   Items rest;
   for (cache::Item& item : cache::list(directory)) {
     const bool outdated = arguments.has("outdated") && item.kind == cache::Kind::kernel &&
                           item.state == cache::State::intact && is_outdated(item);
-    (outdated ? doomed : rest).push_back(std::move(item));
+    (outdated ? unwanted : rest).push_back(std::move(item));
   }
-  std::ranges::move(cache::beyond(std::move(rest), limits), std::back_inserter(doomed));
-  return remove_items(std::move(doomed), directory, arguments);
+  std::ranges::move(cache::beyond(std::move(rest), limits), std::back_inserter(unwanted));
+  return remove_items(std::move(unwanted), directory, arguments);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace ropejit::cli {
 namespace {
 
 template <class... Args>
-void tell(std::string_view topic, fmt::format_string<Args...> format, Args&&... args) {
+void print_step(std::string_view topic, fmt::format_string<Args...> format, Args&&... args) {
   stop_if_interrupted();
   fmt::print("{:<14}{}\n", topic, fmt::format(format, std::forward<Args>(args)...));
 }
@@ -29,21 +29,21 @@ void require_cache_hit(const Engine& engine) {
 
 void demo_without_gpu(const Options& options, const Workload& workload) {
   const Spec spec = default_variants(workload.operation)[0];
-  tell("Kernel", "{}", name_of(spec));
+  print_step("Kernel", "{}", name_of(spec));
   Engine first(options);
   const Stopwatch compiling;
   const cache::KernelEntry entry = first.builder().compile(spec, kFallbackArch);
   first.cache().store(entry);
-  tell("Cold compile", "{:.0f} ms with NVRTC {}: {} of CUDA became {} of {} for {}",
-       compiling.milliseconds(), entry.compiler, bytes_text(std::ssize(entry.source)),
-       bytes_text(std::ssize(entry.image)), entry.kind, entry.arch);
+  print_step("Cold compile", "{:.0f} ms with NVRTC {}: {} of CUDA became {} of {} for {}",
+             compiling.milliseconds(), entry.compiler, bytes_text(std::ssize(entry.source)),
+             bytes_text(std::ssize(entry.image)), entry.kind, entry.arch);
 
   Engine second(options);
   const Stopwatch finding;
   static_cast<void>(second.builder().find(spec, kFallbackArch));
   require_cache_hit(second);
-  tell("Cache hit", "{:.2f} ms in a new runtime, with no compile", finding.milliseconds());
-  tell("Not run", "the tuned block size, the error and the copy ratio need a GPU");
+  print_step("Cache hit", "{:.2f} ms in a new runtime, with no compile", finding.milliseconds());
+  print_step("Not run", "the tuned block size, the error and the copy ratio need a GPU");
 }
 
 void compile_and_tune(Engine& engine, const Workload& workload, int device) {
@@ -55,11 +55,11 @@ void compile_and_tune(Engine& engine, const Workload& workload, int device) {
   const Stopwatch tuning;
   const Launcher tuned = experiment.usual_launcher();
   const double tuning_ms = tuning.milliseconds();
-  tell("Kernel", "{}", name_of(untuned.kernel->spec));
-  tell("Cold compile", "{:.0f} ms on an empty cache", compile_ms);
-  tell("Block size", "{} threads, {}", tuned.block_size,
-       engine.statistics().tunings == 0 ? "the default: tuning failed"
-                                        : fmt::format("tuned in {:.0f} ms", tuning_ms));
+  print_step("Kernel", "{}", name_of(untuned.kernel->spec));
+  print_step("Cold compile", "{:.0f} ms on an empty cache", compile_ms);
+  print_step("Block size", "{} threads, {}", tuned.block_size,
+             engine.statistics().tunings == 0 ? "the default: tuning failed"
+                                              : fmt::format("tuned in {:.0f} ms", tuning_ms));
 }
 
 bool rotate_from_cache(const Options& options, const Workload& workload, int device) {
@@ -68,7 +68,7 @@ bool rotate_from_cache(const Options& options, const Workload& workload, int dev
   const Stopwatch finding;
   const Launcher launcher = experiment.usual_launcher();
   require_cache_hit(engine);
-  tell("Cache hit", "{:.2f} ms in a new runtime, with no compile", finding.milliseconds());
+  print_step("Cache hit", "{:.2f} ms in a new runtime, with no compile", finding.milliseconds());
 
   const Verdict verdict = experiment.verify(launcher);
   if (!verdict.passed()) {
@@ -76,13 +76,13 @@ bool rotate_from_cache(const Options& options, const Workload& workload, int dev
              verdict.first_fault);
     return false;
   }
-  tell("Error", "at most {:.2g} against fp64; all {} elements are within the bound",
-       verdict.largest_error, verdict.elements);
+  print_step("Error", "at most {:.2g} against fp64; all {} elements are within the bound",
+             verdict.largest_error, verdict.elements);
   const Comparison comparison = experiment.time({launcher});
   const double ours = comparison.launchers[0].microseconds;
-  tell("Copy ratio", "{:.3f}: {:.1f} us, and {:.1f} us for a copy of the same {}",
-       comparison.copy.microseconds / ours, ours, comparison.copy.microseconds,
-       bytes_text(experiment.bytes()));
+  print_step("Copy ratio", "{:.3f}: {:.1f} us, and {:.1f} us for a copy of the same {}",
+             comparison.copy.microseconds / ours, ours, comparison.copy.microseconds,
+             bytes_text(experiment.bytes()));
   return true;
 }
 
@@ -96,18 +96,19 @@ int run_demo(const Arguments& arguments) {
                         .dependent_launch = environment.dependent_launch,
                         .early_trigger = environment.early_trigger};
   const Workload& workload = workload_named("wan-causal");
-  tell("Workload", "{}: bf16 [{}, {}, {}, {}] on a {} grid from frame {}", workload.about,
-       workload.batch, workload.tokens, workload.heads[0],
-       workload.operation.widest_window().head_dim, fmt::join(workload.grid, "x"), workload.offset);
+  print_step("Workload", "{}: bf16 [{}, {}, {}, {}] on a {} grid from frame {}", workload.about,
+             workload.batch, workload.tokens, workload.heads[0],
+             workload.operation.widest_window().head_dim, fmt::join(workload.grid, "x"),
+             workload.offset);
 
   Engine engine(options);
   try {
     const Driver& driver = engine.gpu_side().driver;
     const Gpu& gpu = driver.gpu(device);
-    tell("GPU", "{} (sm_{}), driver for CUDA {}", gpu.name, gpu.arch, driver.version_text());
+    print_step("GPU", "{} (sm_{}), driver for CUDA {}", gpu.name, gpu.arch, driver.version_text());
   } catch (const Error& error) {
     if (error.code() != ErrorCode::unavailable) throw;
-    tell("No GPU", "{}", error.what());
+    print_step("No GPU", "{}", error.what());
     demo_without_gpu(options, workload);
     return kSuccess;
   }

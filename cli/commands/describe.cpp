@@ -43,8 +43,8 @@ int run_describe(const Arguments& arguments) {
   const ModelDescription model = read_given_model(arguments.operands()[0], arguments);
   if (const PerAxis& trained = model.ropes[0].trained_grid; !trained.empty()) {
     log_line(
-        "positions are a grid only at the trained {} x {}; the pipeline spreads other sizes over "
-        "that, so for them pass the fractional positions of fit_grid",
+        "this model's pipeline scales every grid to the trained {} x {}; for any other size, pass "
+        "the fractional positions that fit_grid returns",
         trained[0], trained[1]);
   }
   if (style == Style::json) {

@@ -76,8 +76,8 @@ std::string check_writable(const std::filesystem::path& directory) {
     cache::probe_writing(existing);
   } catch (const Error& error) {
     refuse(
-        "{}, so each process compiles and tunes anew what {} lacks; set ROPE_JIT_CACHE_DIR to a "
-        "writable directory with room",
+        "{}, so every process will compile and tune the kernels that {} lacks; set "
+        "ROPE_JIT_CACHE_DIR to a writable directory with free space",
         error.what(), directory.string());
   }
   return "new kernels and tuning records are kept";
@@ -105,7 +105,7 @@ std::string check_shipped_kernels(const Options& options, const Gpu* gpu) {
   const Stock stock = take_stock(engine.cache().searched(),
                                  gpu != nullptr ? std::optional(gpu->arch) : std::nullopt);
   if (!stock.usable) {
-    refuse("compiling is off, and no cache serves a call{}: {}. Run: rope-jit precompile {}",
+    refuse("compiling is off, and no cache has a usable kernel{}: {}. Run: rope-jit precompile {}",
            gpu != nullptr ? fmt::format(" on sm_{}", gpu->arch) : "", stock.findings,
            stock.rebuild.empty() ? "--model config.json " + stock.target : stock.rebuild);
   }
@@ -175,7 +175,7 @@ void check_cuda(Checkup& checkup, const Options& options, int device) {
                        nvrtc.architectures().front(), nvrtc.architectures().back());
   };
   if (!checkup.run("NVRTC", describe_nvrtc, options.compile)) {
-    checkup.add("kernel", "note", "none was run, since that takes NVRTC");
+    checkup.add("kernel", "note", "none was run, since that needs NVRTC");
     return;
   }
   checkup.run("kernel",
@@ -214,7 +214,7 @@ Command doctor_command() {
           .summary = "check the driver, NVRTC, GPUs and cache, and say how to mend them",
           .about =
               "Shows what rope-jit finds on this machine, and runs one checked kernel where it\n"
-              "can. It fails if a job with these settings would be held up, and changes\n"
+              "can. It fails if it finds a problem for a job with these settings. It changes\n"
               "nothing.",
           .examples =
               "rope-jit doctor\n"
