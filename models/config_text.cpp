@@ -39,7 +39,7 @@ std::string to_strict_json(std::string_view text, std::string_view what) {
   strict.reserve(text.size());
   int depth = 0;
   std::size_t values = 1;
-  char last = '\0';  // Blanks aside.
+  char last = '\0';  // The last character that was no blank.
   while (!text.empty()) {
     const char next = text.front();
     // The parser would take it for the end of the file.
@@ -112,7 +112,7 @@ Json parse_object(std::string_view bytes, std::string_view what) {
   try {
     json = Json::parse(to_strict_json(bytes, what));
   } catch (const Json::exception& error) {
-    // Without the bytes that it quotes, which may be no text.
+    // The end of the message quotes bytes of the file, which may not be text.
     std::string_view message = error.what();
     message = message.substr(0, message.find("; last read")).substr(message.find(' ') + 1);
     refuse("{} is not valid JSON in UTF-8: {}", what, shortened(message, 200));

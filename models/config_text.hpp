@@ -15,7 +15,7 @@ using Json = nlohmann::json;
 /// `path` itself, or the config that a model's or a pipeline's folder holds.
 std::filesystem::path locate_config(const std::filesystem::path& path);
 
-/// The file's bytes; of a file past `kMaxConfigBytes`, just enough to show that it is.
+/// The file's bytes. Reading stops soon after `kMaxConfigBytes`, where `parse_object` refuses them.
 std::string read_config(const std::filesystem::path& file);
 
 /// The JSON object in `bytes`, which messages call `what`. Python's NaN and Infinity become

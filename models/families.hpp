@@ -17,14 +17,14 @@ class Families {
   /// The rows of families.jsonc and derived/.
   static const Families& built_in();
 
-  /// The row with this name, completed from the rows that it is like.
+  /// The row with this name, with the keys that it inherits through "@like".
   [[nodiscard]] Json row(const std::string& name) const;
-  /// The same for a name from a config or a user, to whom the dotted rows do not exist.
+  /// The same for a name from a config or a user. Names that begin with a dot are not found.
   [[nodiscard]] std::optional<Json> find(const std::string& type) const;
   /// The type that a class of transformers is named after, as qwen3_moe for Qwen3MoeForCausalLM, or
   /// an empty string.
   [[nodiscard]] std::string type_of_class(const std::string& name) const;
-  /// A dotted row that is a table of its own. It is empty where these rows lack it.
+  /// An entry that is a table and not a family, such as ".formats". Empty if there is none.
   [[nodiscard]] Json table(const std::string& name) const;
   /// The types that have a RoPE, sorted.
   [[nodiscard]] std::vector<std::string> types() const;

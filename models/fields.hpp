@@ -30,7 +30,7 @@ class Field {
   /// This field, or `other` where this is absent.
   [[nodiscard]] Field otherwise(const Field& other) const { return *this ? *this : other; }
 
-  /// The same field with other readings, or with none, for a look that settles nothing.
+  /// The same field, but reading it adds to `readings`. With null, it does not count as read.
   [[nodiscard]] Field recorded_in(Readings* readings) const;
   /// Counts this field as read, with all that it holds.
   void record() const;
@@ -87,7 +87,7 @@ class Fields {
   /// The first of `names` that the row lists and that the config or the row has a value for.
   [[nodiscard]] Field find(Names names) const { return first(names, true); }
   [[nodiscard]] Field operator[](const char* name) const { return find({name}); }
-  /// The same for a field whose `null` asks to derive it from others, not for the default.
+  /// The same, but a `null` in the config does not take the default: the caller derives the value.
   [[nodiscard]] Field find_derivable(Names names) const { return first(names, false); }
 
   /// What the model's code multiplies this field by.
@@ -102,7 +102,7 @@ class Fields {
   [[nodiscard]] bool is_set(const std::string& name) const;
   /// What the config has for `name`, under any of the row's names for it.
   [[nodiscard]] Field given(const std::string& name) const;
-  /// What it has under a name that other formats use for the same size.
+  /// What the config has under a name that other formats use for the same size.
   [[nodiscard]] Field under_other_name(std::string_view name) const;
   [[nodiscard]] Field of_these_layers(const Field& list) const;
 

@@ -22,14 +22,14 @@ std::vector<double> unscaled_frequencies(const RopeDescription& rope) {
   for (std::int64_t pair = 0; pair < pairs; ++pair) {
     const std::size_t axis = axis_of_pair(rope.split, rope.split.size(), rope.axis_order, pair);
     const std::size_t within_axis = seen.at(axis)++;
-    double rung = static_cast<double>(pair) / static_cast<double>(pairs);
+    double exponent = static_cast<double>(pair) / static_cast<double>(pairs);
     if (rope.ladder == Ladder::per_axis) {
-      rung = static_cast<double>(within_axis) / static_cast<double>(rope.split[axis]);
+      exponent = static_cast<double>(within_axis) / static_cast<double>(rope.split[axis]);
     } else if (rope.ladder == Ladder::dealt) {
-      rung =
+      exponent =
           static_cast<double>(within_axis * rope.split.size() + axis) / static_cast<double>(pairs);
     }
-    frequencies.push_back(std::pow(rope.theta, -rung));
+    frequencies.push_back(std::pow(rope.theta, -exponent));
   }
   return frequencies;
 }

@@ -91,7 +91,7 @@ std::vector<Json> layer_rows(const Tower& tower) {
     return std::find(used.begin(), used.end(), change.at("@name").get<std::string>()) == used.end();
   };
   if (!std::all_of(changes.begin(), changes.end(), unused)) {
-    // What is said of a layer type that no layer has is not lost.
+    // The parameters of a layer type that no layer has count as read.
     const Field parameters = all_parameters(fields);
     for (const Json& change : changes) {
       if (unused(change)) parameters[change.at("@name").get<std::string>()].record();
@@ -116,8 +116,8 @@ Fields layer_fields(const Field& config, const Json& row) {
   return {config, row, std::move(layers)};
 }
 
-// Parameters that are not keyed by layer type hold for the layers that the family scales. Where
-// rope_scaling stands beside keyed rope_parameters, it changes those.
+// Parameters that are not keyed by layer type hold for the layers that the family scales. A
+// rope_scaling beside keyed rope_parameters overrides their keys.
 Field layer_parameters(const Fields& fields, Json& merged, Readings& readings) {
   if (const Field own = fields["@scaling"]) {
     for (const auto& [name, sources] : own.object().items()) {

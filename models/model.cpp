@@ -1,6 +1,5 @@
 #include "models/model.hpp"
 
-#include <array>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "base/fail.hpp"
+#include "base/torch_dtypes.hpp"
 #include "models/cases.hpp"
 #include "models/config_text.hpp"
 #include "models/fields.hpp"
@@ -22,15 +22,10 @@ namespace ropejit::models {
 namespace {
 
 std::optional<DType> read_dtype(const Field& config) {
-  constexpr std::array<std::pair<const char*, DType>, 3> kNames = {
-      {{"float16", DType::fp16}, {"bfloat16", DType::bf16}, {"float32", DType::fp32}}};
   const Field field = config["dtype"].otherwise(config["torch_dtype"]);
-  // An object gives each tower its own, which the towers repeat.
-  const std::string given = field.is_object() ? "" : field.text_or("");
-  for (const auto& [name, dtype] : kNames) {
-    if (given == name || given == std::string("torch.") + name) return dtype;
-  }
-  return std::nullopt;
+  // An object lists a dtype for each tower. The towers' own configs have those too.
+  const auto dtype = torch_dtype_named(field.is_object() ? "" : field.text_or(""));
+  return dtype && kInputTypes.has(*dtype) ? dtype : std::nullopt;
 }
 
 // Why a config switches its tower's RoPE off, or an empty string.
@@ -52,7 +47,7 @@ std::string absence_of_rope(const Tower& tower) {
   return "";
 }
 
-// A file that fits two models waits for the option that tells them apart.
+// Refuses a file that fits two models, unless an option tells them apart.
 void require_choice(const Tower& tower, const RopeOptions& options) {
   const Field ask = Field(tower.row, "")["@ask"];
   const Field option = ask["for"];
@@ -73,7 +68,7 @@ RopeDescription describe_layer(const Tower& tower, const Fields& fields, const F
   return rope;
 }
 
-// `section` is the part of the config whose keys this tower answers for.
+// `section` is the part of the config that is searched for keys that were not read.
 void add_tower(ModelDescription& model, Tower tower, const Field& section,
                const RopeOptions& options, Unread unread) {
   Readings readings;
@@ -109,9 +104,9 @@ void add_tower(ModelDescription& model, Tower tower, const Field& section,
   model.ropes.insert(model.ropes.end(), ropes.begin(), ropes.end());
 }
 
-// No trouble with another tower keeps a user from the main one.
+// A failure here is only listed, so that the main tower can still be used.
 void add_other_tower(ModelDescription& model, const Tower& tower, Unread unread) {
-  std::string reason = tower.trouble;
+  std::string reason = tower.failure;
   try {
     if (reason.empty()) add_tower(model, tower, tower.config, {}, unread);
   } catch (const Error& error) {
@@ -129,7 +124,7 @@ ModelDescription describe_model(std::string_view config, const Families& familie
   const Field top(json, "");
   const std::vector<Tower> towers = find_towers(top, families, options);
   ModelDescription model;
-  // A tower that the user has picked from a whole model answers for its own keys alone.
+  // Where the user has picked a model's vision tower, the other towers' keys do not matter.
   const Tower& main = towers.front();
   const bool picked = main.row.value("@tower", "") == "vision" && main.config;
   add_tower(model, main, picked ? main.config : top, options, unread);

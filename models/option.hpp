@@ -15,6 +15,9 @@ inline std::string option(std::string_view field) {
   return fmt::format("--{} (Python: {}=)", flag, field);
 }
 
+/// The one option whose Python keyword has another name.
+inline constexpr const char* kPairingOption = "--pairing (Python: interleaved=)";
+
 inline constexpr std::string_view kTryPatch =
     "try rope_jit.patch on the loaded model, which needs no description";
 

@@ -66,7 +66,8 @@ std::string type_of_architecture(const Field& config, const Families& families) 
 std::string recognised_type(const Field& config, const Families& families) {
   if (std::string format = type_of_format(config, families); !format.empty()) return format;
   std::string stated = stated_type(config);
-  // A class without sizes only names a model, as a speculator names the one that verifies it.
+  // In a config without sizes the architecture may be another model's: a draft model for
+  // speculative decoding names its target there.
   if (families.find(stated) || !(holds_heads(config) || config["text_config"])) return stated;
   const std::string by_class = type_of_architecture(config, families);
   return by_class.empty() ? stated : by_class;
@@ -107,7 +108,7 @@ std::optional<Json> wrapper_row(const Field& config, const Families& families) {
     parts[key] = Json::array({type});
     if (row && row->value("@tower", "") == "text") language_models.push_back(key);
   }
-  // A model with heads of its own is no wrapper of those that it mentions.
+  // A config with heads of its own is the model itself, whatever others it holds.
   if (main.empty() && !holds_heads(config)) main = only_one(language_models);
   if (main.empty()) return std::nullopt;
   return std::make_optional<Json>(Json{{"@parts", parts}, {"@main", main}});

@@ -6,7 +6,7 @@
 #include "models/families.hpp"
 #include "models/fields.hpp"
 
-// Of what type a config is, and where it keeps its fields, where no row says so.
+// Finds a config's model type, and where it keeps its fields, when no row tells.
 
 namespace ropejit::models {
 
@@ -16,12 +16,11 @@ std::string stated_type(const Field& config);
 /// The known type that the config's first architecture is named after, or an empty string.
 std::string type_of_architecture(const Field& config, const Families& families);
 
-/// The format that the config's keys show, else its stated type if that is known, else that of its
-/// architecture, else the stated one.
+/// The first of these that is known: the format that the config's keys show, its stated type, and
+/// the type of its architecture. If none is, the stated type.
 std::string recognised_type(const Field& config, const Families& families);
 
-/// The key under which a wrapper keeps its language model, by the names that wrappers use; or
-/// empty.
+/// The key under which a wrapper keeps its language model, such as "text_config", or "".
 std::string language_key(const Field& config);
 
 /// The key of the object that holds the fields of a tower of this type, which a user has named;

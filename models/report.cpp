@@ -17,14 +17,10 @@ namespace {
 
 using Report = nlohmann::ordered_json;
 
-std::string scaling_name(const Scaling& scaling) {
-  return std::string(kScalingNames.at(static_cast<std::size_t>(scaling.kind)));
-}
-
-// Complete and in the words of a config, so that `RopeOptions::scaling` takes it back.
+// Every parameter, under the name that configs use, so that `RopeOptions::scaling` accepts it.
 Report scaling_report(const Scaling& scaling) {
   using Kind = Scaling::Kind;
-  Report report = {{"rope_type", scaling_name(scaling)}};
+  Report report = {{"rope_type", name_of(scaling.kind)}};
   if (scaling.kind != Kind::none && scaling.kind != Kind::longrope) {
     report["factor"] = scaling.factor;
   }
@@ -32,18 +28,18 @@ Report scaling_report(const Scaling& scaling) {
     report["original_max_position_embeddings"] = scaling.original_length;
   }
   if (scaling.kind == Kind::yarn) {
-    report["beta_fast"] = scaling.beta_fast;
-    report["beta_slow"] = scaling.beta_slow;
-    report["truncate"] = scaling.truncate;
-    report["attention_factor"] = scaling.scale;
+    report.update({{"beta_fast", scaling.beta_fast},
+                   {"beta_slow", scaling.beta_slow},
+                   {"truncate", scaling.truncate},
+                   {"attention_factor", scaling.scale}});
   } else if (scaling.kind == Kind::llama3) {
-    report["low_freq_factor"] = scaling.low_freq_factor;
-    report["high_freq_factor"] = scaling.high_freq_factor;
+    report.update({{"low_freq_factor", scaling.low_freq_factor},
+                   {"high_freq_factor", scaling.high_freq_factor}});
   } else if (scaling.kind == Kind::longrope) {
-    report["short_factor"] = scaling.short_factor;
-    report["long_factor"] = scaling.long_factor;
-    report["short_mscale"] = scaling.scale;
-    report["long_mscale"] = scaling.long_scale;
+    report.update({{"short_factor", scaling.short_factor},
+                   {"long_factor", scaling.long_factor},
+                   {"short_mscale", scaling.scale},
+                   {"long_mscale", scaling.long_scale}});
   } else if (scaling.kind == Kind::proportional) {
     report["partial_rotary_factor"] = scaling.turning_fraction;
   }
@@ -52,15 +48,14 @@ Report scaling_report(const Scaling& scaling) {
 
 Report norm_report(const ModelNorm& own) {
   if (own.norm.scope == NormScope::none) return nullptr;
-  Report report = {{"scope", kNormNames.at(static_cast<std::size_t>(own.norm.scope))},
-                   {"epsilon", own.norm.epsilon},
-                   {"weight_offset", own.norm.weight_offset}};
-  report["kind"] = kNormKindNames.at(static_cast<std::size_t>(own.norm.kind));
-  report["after"] = own.norm.after_rotation;
-  report["weight"] = own.weight;
-  report["bias"] = own.bias;
-  report["head_weights"] = own.head_weights;
-  return report;
+  return {{"scope", kNormNames.at(static_cast<std::size_t>(own.norm.scope))},
+          {"epsilon", own.norm.epsilon},
+          {"weight_offset", own.norm.weight_offset},
+          {"kind", kNormKindNames.at(static_cast<std::size_t>(own.norm.kind))},
+          {"after", own.norm.after_rotation},
+          {"weight", own.weight},
+          {"bias", own.bias},
+          {"head_weights", own.head_weights}};
 }
 
 Report dtype_report(std::optional<DType> dtype) {
@@ -83,7 +78,7 @@ Report rope_report(const RopeDescription& rope) {
       {"axis_order", rope.axis_order == AxisOrder::sections ? "sections" : "round_robin"},
       {"ladder", kLadderNames.at(static_cast<std::size_t>(rope.ladder))},
       {"theta", rope.theta},
-      {"scaling", scaling_name(rope.scaling)},
+      {"scaling", name_of(rope.scaling.kind)},
       {"scaling_parameters", scaling_report(rope.scaling)},
       {"scale", rope.scaling.scale},
       {"positions", rope.grid ? "grid" : "ids"},

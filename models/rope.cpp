@@ -119,7 +119,7 @@ std::int64_t read_latent_dim(const Fields& fields) {
 void read_axes(RopeDescription& rope, const Fields& fields, const Field& parameters,
                const Field& scaling, const RopeOptions& options) {
   const Field channels = fields.find({"axes_dims_rope", "axes_dim_rope", "rope_axes_dim"});
-  // As in the engines, sections give axes to a model whose class has none.
+  // As in the serving engines, mrope_section gives axes even to a model whose class has none.
   const bool open = !channels && !fields["@axes"] && !fields.reads("mrope_section");
   const auto parameter = [&](const char* name) {
     const Field own = open || fields.reads(name) ? parameters[name] : Field();
@@ -169,7 +169,7 @@ double read_theta(const Fields& fields, const Field& parameters, const Field& sc
   return theta.number() * static_cast<double>(fields.times("rope_theta"));
 }
 
-// Hunyuan calls its scaling dynamic, but an alpha stretches the slowest pair once and for all.
+// Hunyuan calls its scaling dynamic, but with an alpha it only raises theta, whatever the length.
 double read_alpha(const Fields& fields, const Field& parameters) {
   const Field alpha = parameters["alpha"];
   if (!fields["@alpha"] || !alpha || alpha.recorded_in(nullptr).is(0)) return 0;
@@ -180,7 +180,8 @@ double read_alpha(const Fields& fields, const Field& parameters) {
   return alpha.number();
 }
 
-// vLLM's "ntk" multiplies theta by the factor, and slows every pair by one rung of it more.
+// vLLM's "ntk" multiplies theta by the factor, and divides every frequency by
+// factor^(2 / rotary_dim).
 void apply_fixed_ntk(RopeDescription& rope, const Field& parameters) {
   if (!scaling_type(parameters).recorded_in(nullptr).is("ntk")) return;
   rope.theta *= rope.scaling.factor;

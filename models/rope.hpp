@@ -11,8 +11,9 @@ namespace ropejit::models {
 /// In the order of `Ladder`.
 inline constexpr std::array<std::string_view, 3> kLadderNames = {"shared", "per_axis", "dealt"};
 
-/// One valid RoPE, all but its names and dtype. `parameters` are the config's rope_scaling or
-/// rope_parameters for this layer type, and `scaling` is the object of `RopeOptions::scaling`.
+/// Reads and validates one RoPE, without its names and dtype. `parameters` are the config's
+/// rope_scaling or rope_parameters for this layer type, and `scaling` is the object of
+/// `RopeOptions::scaling`.
 RopeDescription read_rope(const Fields& fields, const Field& parameters, const Field& scaling,
                           const RopeOptions& options);
 

@@ -19,7 +19,7 @@ constexpr const char* kLongestLength = "max_position_embeddings";
 
 struct Lengths {
   Field trained;  // Before the context was extended.
-  Field longest;  // After. Dynamic scaling extends nothing ahead of time, so it starts here.
+  Field longest;  // After it was extended. Dynamic scaling begins at this length.
 };
 
 Scaling::Kind scaling_kind(const Field& parameters, const Field& aliases) {
@@ -68,15 +68,16 @@ double yarn_scale(const Field& parameters, const Fields& fields, double factor) 
   const auto gain = [&](double weight) {
     return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
   };
-  const Field unsettled = parameters.recorded_in(nullptr);
-  const double mscale = unsettled["mscale"].number_or(0);
-  const double all_dim = unsettled["mscale_all_dim"].number_or(0);
+  const Field unrecorded = parameters.recorded_in(nullptr);
+  const double mscale = unrecorded["mscale"].number_or(0);
+  const double all_dim = unrecorded["mscale_all_dim"].number_or(0);
   const double ratio = gain(mscale != 0 ? mscale : 1) / gain(all_dim);
   // Parameters that are keyed by layer type are taken as they stand.
   const bool keyed = parameters.name().ends_with("." + fields["@name"].text_or(""));
-  // The engines' names stand for DeepSeek's own code, in which either counts without the other.
+  // A rope_type that begins with "deepseek" means DeepSeek's own code. There, mscale and
+  // mscale_all_dim each count without the other.
   const bool counts =
-      (mscale != 0 && all_dim != 0) || scaling_type(unsettled).text_or("").starts_with("deepseek");
+      (mscale != 0 && all_dim != 0) || scaling_type(unrecorded).text_or("").starts_with("deepseek");
   const double scale = parameters["attention_factor"]
                            .otherwise(keyed ? Field() : fields["@yarn_scale"])
                            .number_or(counts ? ratio : gain(1));
@@ -167,7 +168,7 @@ Field scaling_type(const Field& parameters) {
 std::string usual_scaling_name(const std::string& name) {
   if (name == "default" || name == "mrope") return "none";
   if (name == "deepseek_yarn" || name == "deepseek_llama_scaling") return "yarn";
-  if (name == "ntk") return "linear";  // With a greater theta, which `read_rope` sees to.
+  if (name == "ntk") return "linear";  // `read_rope` also raises theta for it.
   return name == "su" ? "longrope" : name;
 }
 

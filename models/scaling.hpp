@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <string_view>
 
 #include "models/fields.hpp"
@@ -11,6 +12,10 @@ namespace ropejit::models {
 /// In the order of `Scaling::Kind`.
 inline constexpr std::array<std::string_view, 7> kScalingNames = {
     "none", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional"};
+
+inline std::string_view name_of(Scaling::Kind kind) {
+  return kScalingNames.at(static_cast<std::size_t>(kind));
+}
 
 /// The keys that each of them reads, for messages.
 inline constexpr std::array<std::string_view, kScalingNames.size()> kScalingKeys = {

@@ -15,7 +15,7 @@
 namespace ropejit::models {
 namespace {
 
-// The deepest model has three levels; a file may name a wrapper as its own part for ever.
+// Real models nest three levels deep. The limit stops a file that names a wrapper as its own part.
 constexpr int kMostLevels = 6;
 
 // An entry of "@parts", with what the config has there.
@@ -91,15 +91,15 @@ Tower make_main(const Field& config, const std::string& type, const Families& fa
     tower.known = false;
   } else {
     fail(ErrorCode::unsupported,
-         "{}, so the pairing of its channels is too; pass {}, name a known type that it follows "
-         "with {}, or {}",
-         unknown_type(type), "--pairing (Python: interleaved=)", option("model_type"), kTryPatch);
+         "{}, so rope-jit cannot tell how its channels are paired; pass {}, name a known type "
+         "that it follows with {}, or {}",
+         unknown_type(type), kPairingOption, option("model_type"), kTryPatch);
   }
   return tower;
 }
 
-// Where a wrapper lacks its main part, the part's fields may stand under another key or at the top
-// level. The class would then build a default that nobody meant.
+// Where a wrapper lacks its main part, that part's fields may stand under another key or at the top
+// level. transformers would ignore them and build a default model, which the file cannot mean.
 Tower main_part(const Tower& whole, Part part, const Families& families,
                 const RopeOptions& options) {
   const Field& top = whole.config;
@@ -127,7 +127,7 @@ Tower main_part(const Tower& whole, Part part, const Families& families,
   return tower;
 }
 
-// A row without parts may yet find its fields one level down.
+// A type that is no wrapper may still have its fields one level down.
 void find_fields(Tower& tower, const Families& families, const RopeOptions& options) {
   const Field top = tower.config;
   const bool named = !options.model_type.empty() && tower.type != stated_type(top);
@@ -166,7 +166,7 @@ void add_parts(std::vector<Tower>& towers, const Tower& whole, const Families& f
       if (main_key(tower).empty()) towers.push_back(tower);
       add_parts(towers, tower, families, level + 1);
     } catch (const Error& error) {
-      tower.trouble = error.what();
+      tower.failure = error.what();
       towers.push_back(tower);
     }
   }
@@ -179,7 +179,7 @@ std::vector<Tower> find_towers(const Field& config, const Families& families,
   Tower tower = make_main(config, root_type(config, families, options), families, options);
   std::vector<Tower> towers(1);
   if (!tower.known && config["vision_config"]) {
-    towers.push_back({.name = "vision", .trouble = refusal("the model type is unknown")});
+    towers.push_back({.name = "vision", .failure = refusal("the model type is unknown")});
   }
   const bool wrapper = !main_key(tower).empty();
   if (!wrapper && (!tower.row.contains("@parts") || !options.model_type.empty())) {

@@ -22,10 +22,10 @@ struct Tower {  // NOLINT(bugprone-exception-escape): moving a Json does not thr
   /// The "@idle" fields of the wrappers around it.
   std::vector<Field> idle{};
   /// Why a tower other than the main one cannot be described.
-  std::string trouble{};
+  std::string failure{};
 };
 
-/// The main tower, then the others that may rotate. Only trouble with the main one throws.
+/// The main tower, then the others that may rotate. Only a failure of the main one throws.
 std::vector<Tower> find_towers(const Field& config, const Families& families,
                                const RopeOptions& options);
 

@@ -8,20 +8,20 @@
 
 namespace ropejit::models {
 
-/// What was made of one tower.
-struct Outcome {
+/// The descriptions of one tower, and what went into them.
+struct DescribedTower {
   std::span<const RopeDescription> ropes;
   const Readings& readings;
   const RopeOptions& options;
-  /// Of an unknown family, nobody knows which keys matter or where they stand.
+  /// False where no row says which keys matter and where they stand.
   bool known_family;
   /// Where in the config the tower's fields stand.
   std::string path;
 };
 
-/// Throws for the first key about RoPE, in `config` or in the object of `RopeOptions::scaling`,
-/// that went into no description, says something else than they do, and that no option replaces.
-/// Either object may be absent.
-void refuse_unread_keys(const Field& config, const Field& scaling, const Outcome& outcome);
+/// Throws if a key about RoPE was not read and contradicts the descriptions, unless an option
+/// replaces it. It searches `config` and the object of `RopeOptions::scaling`; either may be
+/// absent.
+void refuse_unread_keys(const Field& config, const Field& scaling, const DescribedTower& tower);
 
 }  // namespace ropejit::models

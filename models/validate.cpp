@@ -72,9 +72,8 @@ void validate_scaling(const RopeDescription& rope) {
   require_factor("attention_factor", scaling.scale);
   if (scaling.kind == Kind::none || scaling.kind == Kind::linear) return;
   if (rope.ladder != Ladder::shared) {
-    refuse("{} scaling is defined for a shared ladder only; pass {} or {}",
-           kScalingNames.at(static_cast<std::size_t>(scaling.kind)), option("ladder"),
-           option("scaling"));
+    refuse("{} scaling is defined for a shared ladder only; pass {} or {}", name_of(scaling.kind),
+           option("ladder"), option("scaling"));
   }
   if (scaling.kind == Kind::proportional) {
     require_within("partial_rotary_factor", scaling.turning_fraction, 0, 1, "scaling");
