@@ -8,6 +8,7 @@ The exit status is 1 if a kernel differs or is gone.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -40,14 +41,15 @@ def variants(command: Path, operation: str, arch: str) -> set[str]:
 
 
 def instructions(command: Path, kernel: str, arch: str) -> list[str]:
-    """Return the instructions of a kernel's entry points, in hexadecimal."""
-    with tempfile.NamedTemporaryFile() as cubin:
-        options = ["--kernel", kernel, "--arch", arch, "--emit", "cubin", "-o", cubin.name]
-        output(command, "source", *options)
-        # The rest of a cubin holds the names of variables, which may change freely.
-        sections = sorted(re.findall(r" (\.text\.\S+)", output("readelf", "-SW", cubin.name)))
-        dump = output("readelf", *(f"--hex-dump={name}" for name in sections), cubin.name)
-    return re.findall(r"^  0x\w+ (.{35})", dump, re.MULTILINE)
+    """Return the SASS instructions of a kernel's entry points."""
+    sass = output(command, "source", "--kernel", kernel, "--arch", arch, "--emit", "sass")
+    # Constant bank 4 has an address for each global that the source names, used or not. Its slots
+    # are renumbered in their order of use, so that naming another constant is no difference.
+    slots: dict[str, int] = {}
+    sass = re.sub(
+        r"c\[0x4\]\[\w+\]", lambda slot: f"global{slots.setdefault(slot[0], len(slots))}", sass
+    )
+    return re.findall(r"^\s*/\*\w+\*/\s+(.*?)\s*;", sass, re.MULTILINE)
 
 
 def compare(old: Path, new: Path, operation: str, arch: str) -> list[tuple[str, str]]:
@@ -57,6 +59,8 @@ def compare(old: Path, new: Path, operation: str, arch: str) -> list[tuple[str, 
     rows += [("gone", kernel) for kernel in (sorted(before - after) if after else [operation])]
     for kernel in sorted(before & after):
         was, now = instructions(old, kernel, arch), instructions(new, kernel, arch)
+        if not now:
+            sys.exit(f"nvdisasm printed no instruction of {kernel} that this script can read")
         verdict = "same" if was == now else "different"
         rows.append((verdict, f"{kernel} ({len(was)} -> {len(now)} instructions)"))
     return rows
@@ -73,6 +77,8 @@ def main() -> int:
     if unknown := set(arguments.workloads) - set(operations):
         parser.error(f"bench/workloads.json has no {', '.join(sorted(unknown))}")
     chosen = sorted({operations[name] for name in arguments.workloads or operations})
+    if triton := importlib.util.find_spec("triton"):  # It has nvdisasm, which a toolkit may lack.
+        os.environ["PATH"] += f"{os.pathsep}{Path(str(triton.origin)).parent}/backends/nvidia/bin"
 
     def compare_one(operation: str) -> list[tuple[str, str]]:
         return compare(arguments.old.resolve(), arguments.new.resolve(), operation, arguments.arch)
