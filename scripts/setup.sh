@@ -75,3 +75,13 @@ install_python_packages() {
   .venv/bin/pip install -q -r scripts/requirements.txt
   cp scripts/requirements.txt .venv/requirements.txt
 }
+
+# install_with_pytorch VERSION: the same packages with another PyTorch, in build/pytorch-VERSION.
+install_with_pytorch() {
+  local venv=build/pytorch-$1 changes="s/^torch==.*/torch==$1/"
+  # comfy-kitchen cannot be imported on PyTorch 2.6. Its tests are skipped without it.
+  [[ $1 != 2.6* ]] || changes+=';/^comfy-kitchen/d'
+  [[ -x $venv/bin/pip ]] || .venv/bin/python -m venv "$venv"
+  echo "Installing into $venv: the test packages with torch==$1"
+  sed "$changes" scripts/requirements.txt | "$venv/bin/pip" install -q -r /dev/stdin
+}
