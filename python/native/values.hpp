@@ -60,7 +60,7 @@ inline bool is_true(nb::handle value) {
   return truth != 0;
 }
 
-/// Any number has a truth value that is meant. The string "False" and a list have not.
+/// Takes bools and numbers. A string such as "False", or a list, would be true by accident.
 inline bool to_flag(nb::handle value, std::string_view name) {
   if (!PyLong_Check(value.ptr()) &&
       (PyNumber_Check(value.ptr()) == 0 || PyUnicode_Check(value.ptr()))) {
@@ -69,7 +69,7 @@ inline bool to_flag(nb::handle value, std::string_view name) {
   return is_true(value);
 }
 
-/// Arrays convert to numbers too, but on a GPU that would wait for the stream.
+/// Arrays are refused as numbers: converting one on a GPU would wait for its stream.
 inline bool is_array(nb::handle value) { return nb::hasattr(value, "__dlpack__"); }
 
 inline std::int64_t to_integer(nb::handle value, std::string_view name) {

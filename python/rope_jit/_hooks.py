@@ -1,4 +1,4 @@
-"""What the extension asks of Python. It links no PyTorch library, and finds these by name."""
+"""What the extension needs from PyTorch. It links no PyTorch library, and calls these by name."""
 
 import os
 from collections.abc import Sequence
@@ -28,9 +28,9 @@ def exchange_api() -> object:
 def quick_allocator() -> tuple[object, object]:
     """Return the allocator of compiled code, which skips the dispatcher, or None.
 
-    It uses the current GPU, so with several GPUs this also returns a function that tells which.
+    The allocator uses the current GPU. With several GPUs, the second result returns that GPU.
     """
-    # Unlike `torch.cuda.is_available`, counting leaves the process free to fork.
+    # Unlike `torch.cuda.is_available`, counting does not initialise CUDA, so a fork still works.
     count = torch.cuda.device_count()
     allocator = _internals.cuda_allocator() if count > 0 else None
     return allocator, _internals.current_gpu if count > 1 else None

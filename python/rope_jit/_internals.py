@@ -1,7 +1,7 @@
 """Every private name of PyTorch that the package uses.
 
-None is needed for the import. Where one is gone, a public or slower way takes its place, and where
-there is no such way, the one feature that needs it raises an error.
+The package imports without any of them. If a name is gone, a public or slower way takes its place.
+Where there is no such way, the one feature that needs the name raises an error.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @functools.cache
 def private(name: str, feature: str) -> Any:
-    """Return what has this dotted name, or raise an error that says which `feature` needs it."""
+    """Return the object with this dotted name, or raise an error that names the `feature`."""
     found = _find(name)
     if found is None:
         raise _missing(name, feature)
@@ -47,11 +47,11 @@ def _missing(name: str, feature: str) -> RuntimeError:
 
 
 def _maybe() -> bool:
-    """Stand in for a question that cannot be asked. Calls then take the operator, which is safe."""
+    """Replace a test that PyTorch lacks. Calls then go through the operator, which is safe."""
     return True
 
 
-# The public names are Python around the private ones, which a warm call would notice.
+# The public functions wrap the private ones in Python, which would slow every call.
 is_tracing = _find("torch._C:_is_tracing") or _find("torch.jit:is_tracing") or bool
 increment_version = _find("torch._C:_increment_version") or torch.autograd.graph.increment_version
 assert_async = _find("torch:_assert_async") or torch._assert
@@ -91,7 +91,7 @@ def under_torch_func() -> bool:
 
 
 def is_transformed() -> bool:
-    """Answer the two questions above at once."""
+    """Tell whether `may_have_tangents` or `under_torch_func` holds, in one call."""
     return bool(getattr(*DUAL_LEVEL) >= 0 or (_transforms is not None and _transforms()))
 
 
@@ -159,9 +159,10 @@ def outside_modes() -> Any:
 
 
 def outside_selective_checkpoint() -> Any:
-    """Return a context for operators that only the first of a checkpoint's two runs may call.
+    """Return a context that hides operators from a selective checkpoint.
 
-    A selective one hands out what it has saved of each operator in turn, and would lose count.
+    The checkpoint matches the operators of its two runs by their order. One that only the first
+    run calls would put them out of step.
     """
     if not is_dynamo_compiling() and _dispatch_modes():
         current = _find("torch.utils._python_dispatch:_get_current_dispatch_mode")
@@ -191,7 +192,7 @@ def dynamo_is_exporting() -> bool:
 
 @constant_to_dynamo
 def dynamo_feeds_inductor() -> bool:
-    """Tell, while Dynamo traces, whether Inductor gets the graph. In doubt it does not."""
+    """Tell, while Dynamo traces, whether Inductor gets the graph. False if unknown."""
     current = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
     backend = current and getattr(current().output, "compiler_fn", None)
     return getattr(backend, "_compiler_name", None) == "inductor"
@@ -225,7 +226,7 @@ def members(module: Module) -> tuple[dict[str, Any], ...]:
 
 
 def parameter(module: Module, name: str) -> Any:
-    """Return an attribute, without the failed lookup that a module's parameter costs."""
+    """Do what `getattr` does, but faster for a module's parameter."""
     found = None if name in module.__dict__ else module._parameters.get(name)
     return getattr(module, name) if found is None else found
 

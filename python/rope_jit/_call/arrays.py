@@ -48,7 +48,10 @@ def _is_array(value: Any) -> bool:
 
 
 class _Inspected:
-    """Exports an array, unless PyTorch would abort on it or a write would hit protected memory."""
+    """Exports an array, but refuses negative strides, and a write to read-only memory.
+
+    PyTorch would abort the process on either.
+    """
 
     def __init__(self, array: Any, name: str, written: bool) -> None:
         self._array, self._name, self._written = array, name, written

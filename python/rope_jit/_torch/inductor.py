@@ -13,9 +13,9 @@ from rope_jit._formula.rotation import evaluate
 from rope_jit._internals import decompose_in_inductor, dynamo_feeds_inductor
 from rope_jit._torch import operators
 
-# Up to here a launch of ours costs the host more than the GPU's work, which a neighbour can do.
+# Up to this many tokens a launch costs more than its work, so Inductor fuses that work elsewhere.
 _FEW_TOKENS = 64
-# Below this many elements of input, the host sets the pace of a compiled layer.
+# Below this many elements of input, a compiled layer waits for the host and not for the GPU.
 _FEW_ELEMENTS = 1 << 22
 # An older Dynamo fails on the tuples that `patch` hands through it.
 _TRACES_SITES = bool(torch.__version__ >= "2.11.0.dev")
@@ -78,7 +78,7 @@ def _backward(overload: str, grads: list[Tensor], *arguments: Any) -> Any:
 
 @cache
 def _register() -> None:
-    """Not at import, since this imports the compiler."""
+    """Register the decompositions. This imports the compiler, so it waits until that is used."""
     for name, function in (("apply", _apply), ("backward", _backward)):
         for overload in operators.OVERLOADS:
             operator = getattr(getattr(torch.ops.rope_jit, name), overload)

@@ -35,7 +35,7 @@ def is_involved(tensors: Tensors, options: AnyOptions) -> bool:
 def run(
     tensors: Any, options: AnyOptions, dispatch: Callable[[Tensors, AnyOptions], Tensors]
 ) -> Tensors:
-    """Do what `apply` does, where `dispatch` does it for plain tensors. Dynamo traces this."""
+    """Do `apply` on DTensors, by calling `dispatch` on this rank's parts. Dynamo traces this."""
     given: list[Any] = destinations(tensors, options)
     every: list[Any] = [*tensors, *[out for out in given if out is not None]]
     if not all(is_sharded(x) and x.device_mesh == every[0].device_mesh for x in every):
@@ -129,13 +129,15 @@ class _Shard:
             start, length = self._span("s", self.tokens)
             local["token_offset"] = options.get("token_offset", 0) + start
             if "positions" in local and not local["token_offset"]:
-                # Only a later shard is known as one, and may be handed more ids than it needs.
+                # The first shard has no offset, so only a range lets it take more ids than tokens.
                 local.setdefault("token_range", (0, length))
         for name in _MOVES_TOKENS if by_token else ():
             if name in options and name not in by_token:
-                raise ValueError(f"{by_token[0]} is sharded by tokens, which {name} cannot go with")
+                raise ValueError(f"{by_token[0]} is sharded by tokens, so {name} cannot be given")
         if ("cos" in by_token) != ("sin" in by_token) or (by_token[1:] and "positions" in by_token):
-            raise ValueError("shard by tokens either the positions, or the whole table")
+            raise ValueError(
+                "shard by tokens either the positions or the table, and cos and sin alike"
+            )
         return local
 
     def _names(self, name: str, x: Tensor, options: AnyOptions) -> str:
@@ -166,7 +168,7 @@ class _Shard:
                 own |= set() if placement.is_replicate() else {letter}
             pairs = list(zip(x.placements, self.letters, strict=True))
             if any(p.is_replicate() and letter in own for p, letter in pairs):
-                raise ValueError(f"{name} must be sharded over all the ranks that the tensors are")
+                raise ValueError(f"{name} must be sharded over the same ranks as the tensors")
             if "s" in own and x.shape[names.index("s")] != self.tokens:
                 raise ValueError(f"{name} is sharded by tokens, so it needs one row for each")
             sums = [Partial() if letter and p.is_replicate() else p for p, letter in pairs]
@@ -176,7 +178,9 @@ class _Shard:
         for dim, letter in enumerate(names):
             if letter in divided - own - {"s"} and x.shape[dim] != 1:
                 if letter == "h" and (self.rank != 4):
-                    raise ValueError(f"{name} has heads, so the tensors need a dimension of them")
+                    raise ValueError(
+                        f"{name} has a dimension of heads, so the tensors need one too"
+                    )
                 x = x.narrow(dim, *self._span(letter, x.shape[dim]))
         return x, "s" in own
 

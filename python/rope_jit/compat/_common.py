@@ -5,6 +5,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from rope_jit._call.options import Options
+
 
 def is_capturing(x: Tensor) -> bool:
     """Tell whether work on `x` now goes into a CUDA graph."""
@@ -25,7 +27,7 @@ def uploaded(table: Tensor, name: str, x: Tensor) -> Tensor:
 
 
 def refuse_rows(rows: int, x: Tensor, dim: int, other_layout: str) -> NoReturn:
-    """Refuse a table that lacks one row for each token, which `x` has in dimension `dim`."""
+    """Refuse a table whose `rows` differ from the tokens, which are dimension `dim` of `x`."""
     raise ValueError(
         f"the table has {rows} rows, but a tensor {list(x.shape)} is read as {x.shape[dim]} "
         f"tokens; pass one row for each, or {other_layout} if its tokens and heads are swapped"
@@ -33,8 +35,23 @@ def refuse_rows(rows: int, x: Tensor, dim: int, other_layout: str) -> NoReturn:
 
 
 def refuse_rank(x: Tensor, name: str, dims: str) -> NoReturn:
-    """Refuse an `x` that lacks one dimension for each letter, which the engine would misread."""
+    """Refuse an `x` whose dimensions are not `dims`, such as "BSHD"; `apply` would misread it."""
     raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{', '.join(dims)}]")
+
+
+def norms_within_qkv(
+    heads: tuple[int, int, int], head_dim: int, eps: float, q_weight: Tensor, k_weight: Tensor
+) -> Options:
+    """Return the options that normalise each head of q and k, in place in [T, all heads * D]."""
+    return {
+        "head_dim": head_dim,
+        "fused": heads,
+        "rotate": (True, True, False),
+        "norm": "per_head",
+        "norm_weight": (q_weight, k_weight, None),
+        "norm_eps": eps,
+        "inplace": True,
+    }
 
 
 def flat_head_dim(x: Tensor, positions: Tensor, head_size: int) -> int | None:

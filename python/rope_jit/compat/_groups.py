@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rope_jit._apply import dispatch
-from rope_jit._call.options import AnyOptions, Tensors
+from rope_jit._call.options import AnyOptions, Tensors, without
 from rope_jit._internals import is_transformed
 
 Order = Literal["bshd", "sbhd"]
@@ -26,31 +26,21 @@ def split_qkv(
     The angles [M, 1, 1, R] are `freqs`, or for k `k_freqs` if given. `options` hold no tensor. With
     `repeat`, k and v get as many heads as q.
     """
-    # Only `apply` itself knows the gradient of a table, and serves the transforms of `torch.func`.
+    heads = mixed.shape[2] * (mixed.shape[3] - 2)
+    shared = {**options, "out_layout": order}
+    each = {"out_heads": (heads,) * 3 if repeat else (heads, None, None)}
+    # `_Split` gives a table no gradient, and does not work under the transforms of `torch.func`.
     learned = freqs.requires_grad or (k_freqs is not None and k_freqs.requires_grad)
     plain = not learned and (torch.compiler.is_dynamo_compiling() or not is_transformed())
-    split = _Split.apply if mixed.requires_grad and plain else _split
-    q, k, v = split(mixed, freqs, k_freqs, offset, options, order, repeat)
+    if mixed.requires_grad and plain:
+        q, k, v = _Split.apply(mixed, freqs, k_freqs, offset, shared, each)  # type: ignore[no-untyped-call]
+    else:
+        q, k, v = _rotate(_parts(mixed), freqs, k_freqs, {**shared, "offset": offset}, each)
     return q, k, v
 
 
 def _parts(mixed: Tensor) -> Tensors:
     return mixed[:, :, :, :-2], mixed[:, :, :, -2], mixed[:, :, :, -1]
-
-
-def _split(
-    mixed: Tensor,
-    freqs: Tensor,
-    k_freqs: Tensor | None,
-    offset: Tensor | None,
-    options: AnyOptions,
-    order: Order,
-    repeat: bool,
-) -> Tensors:
-    heads = mixed.shape[2] * (mixed.shape[3] - 2)
-    shared = {**options, "offset": offset, "out_layout": order}
-    each = {"out_heads": (heads,) * 3 if repeat else (heads, None, None)}
-    return _rotate(_parts(mixed), freqs, k_freqs, shared, each)
 
 
 def _rotate(
@@ -80,13 +70,12 @@ class _Split(torch.autograd.Function):
         freqs: Tensor,
         k_freqs: Tensor | None,
         offset: Tensor | None,
-        options: AnyOptions,
-        order: Order,
-        repeat: bool,
+        shared: AnyOptions,
+        each: AnyOptions,
     ) -> Tensors:
-        ctx.shape, ctx.options = mixed.shape, options
+        ctx.shape, ctx.options = mixed.shape, without(shared, "out_layout")
         ctx.save_for_backward(freqs, k_freqs, offset)
-        return _split(mixed, freqs, k_freqs, offset, options, order, repeat)
+        return _rotate(_parts(mixed), freqs, k_freqs, {**shared, "offset": offset}, each)
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
@@ -96,4 +85,4 @@ class _Split(torch.autograd.Function):
         groups, members = ctx.shape[2:4]
         each = {"out": _parts(grad), "out_heads": (groups * (members - 2), groups, groups)}
         _rotate((dq, dk, dv), freqs, k_freqs, shared, each)
-        return grad, None, None, None, None, None, None
+        return grad, None, None, None, None, None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rope_jit._call.options import Options
 
-# By the tables' dimensions and the layout that was read.
+# What an error suggests if tokens and heads seem swapped, by the tables' rank and the layout.
 OTHER_LAYOUT = {
     (3, "bhsd"): "unsqueeze_dim=2",
     (3, "bshd"): "unsqueeze_dim=1",
@@ -18,7 +18,7 @@ OTHER_LAYOUT = {
 
 
 def layout_of(q: Tensor, table_rank: int, unsqueeze_dim: int) -> Literal["bshd", "bhsd"]:
-    """Return the layout in which the heads are where `unsqueeze_dim` puts them in a table."""
+    """Return the layout of `q`, given that `unsqueeze_dim` adds its heads to a table."""
     from_end = unsqueeze_dim if unsqueeze_dim < 0 else unsqueeze_dim - table_rank - 1
     if table_rank <= 3 and from_end == -2:
         return "bshd"

@@ -196,7 +196,8 @@ def _one_by_one(
         (x, _with_table({**options, "norm_weight": weight}, x, freqs_cis))
         for x, weight in zip((q, k), weights, strict=True)
     ]
-    # A fault must show before anything is written. The longer tensor would outrun the table first.
+    # An error must come before any write. The table may be too short for the longer tensor alone,
+    # so that one goes first.
     first, second = calls[::-1] if k_is_longer else calls
     if options.get("inplace") and not torch.compiler.is_compiling():
         _require_apart(q, k)
@@ -213,8 +214,8 @@ def _require_apart(q: Tensor, k: Tensor) -> None:
     real = q.data_ptr() and k.data_ptr() and q.device == k.device
     if real and q.data_ptr() < end(k) and k.data_ptr() < end(q):
         raise ValueError(
-            f"q {list(q.shape)} and k {list(k.shape)} take a launch each and may overlap; in "
-            "place they need separate ranges of memory"
+            f"q {list(q.shape)} and k {list(k.shape)} may overlap in memory, and their shapes need "
+            "a launch each; pass separate tensors, or call the function that is not in place"
         )
 
 
@@ -236,7 +237,8 @@ def _with_table(options: Options, x: Tensor, freqs_cis: Tensor) -> Options:
     elif len(table) == 6 or not tokens_first:
         tokens = 1 if tokens_first else 2
         rows = table[tokens - 6]
-        # The original cuts a long table in this form alone, and would also cut it to the heads.
+        # The original drops a table's extra rows only for interleaved pairs in [B, H, S, D].
+        # As many rows as heads suggest that tokens and heads are swapped.
         is_cut = "interleaved" in options and not tokens_first and shape[2] != 1
         if rows > shape[tokens] and (not is_cut or rows == shape[1]):
             refuse_rows(rows, x, tokens, "freqs_cis.transpose(-4, -5)")

@@ -59,7 +59,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Do what `apply_rotary` does, with the arguments in another order, and for a leaf too."""
+    """Do what `apply_rotary` does, with other arguments. `inplace` may overwrite a leaf tensor."""
     if x.requires_grad and flag(inplace, "inplace") and _is_of_leaf(x):
         rest = interleaved, inplace, seqlen_offsets, cu_seqlens
         return _overwrite_leaf(apply_rotary_emb, x, cos, sin, *rest)
@@ -97,8 +97,8 @@ def apply_rotary_emb_qkv_(
         return _rotate_parts(qkv, heads, (True, True, False), cos, sin, interleaved, seqlen_offsets)
     first = (True, False, False), cos, sin
     second = (False, True, False), cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    # A fault in either table must show before anything is written. So the second one's shapes are
-    # checked ahead, and the shorter one, which the positions would outrun first, goes first.
+    # An error in either table must come before any write. So the shorter table, which positions
+    # would pass first, is used first, and the other one's shape is checked ahead.
     if second[1].shape[0] < cos.shape[0]:
         first, second = second, first
     if not torch.compiler.is_dynamo_compiling():
@@ -153,7 +153,7 @@ class RotaryEmbedding(torch.nn.Module):
         self.interleaved = flag(interleaved, "interleaved")
         frequencies, decay = self._constants(device)
         if frequencies.is_meta:
-            # Whoever loads the model gives its buffers memory, but values only to the stored ones.
+            # Loading a checkpoint would leave these buffers uninitialised, since none stores them.
             self.inv_freq, decay = self._constants("cpu")
             self.scale = None if scale_base is None else decay
         else:
@@ -175,7 +175,7 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Rotate a packed `qkv`; or with `kv` [B, S, 2, H, D], q [B, S, H, D] and that.
 
-        The tables get `max_seqlen` rows, which a tensor `seqlen_offset` cannot tell by itself.
+        The tables get `max_seqlen` rows. Pass it if `seqlen_offset` is a tensor.
         """
         if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
             max_seqlen = seqlen_offset + max(qkv.shape[1], 0 if kv is None else kv.shape[1])
@@ -265,10 +265,10 @@ def _is_of_leaf(x: Tensor) -> bool:
 
 
 def _overwrite_leaf(rotate: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
-    """Rotate in place what autograd lets nobody overwrite, as flash-attn does."""
+    """Rotate a leaf tensor in place. Autograd forbids that, but flash-attn allows it."""
     if not torch.compiler.is_compiling():
         return rotate(_Alias.apply(x), *arguments)  # type: ignore[no-untyped-call]
-    # A graph cannot hold a second history of one memory.
+    # A compiled graph cannot hold two tensors with the same memory and different histories.
     result = rotate(x.clone(), *arguments)
     with torch.no_grad():
         x.copy_(result)

@@ -65,7 +65,7 @@ def apply_rope(
     rope_scale: float = 1,
     rope_theta: float = 1e4,
 ) -> tuple[Tensor, Tensor]:
-    """Rotate `q` and `k` [T, H, D]: token i of sequence b as at `(offsets[b] + i) / rope_scale`."""
+    """Rotate `q` and `k` [T, H, D]: token i of sequence b is at `(offsets[b] + i) / rope_scale`."""
     frequencies = frequencies_for(q, _width(q, rotary_dim), rope_theta, _linear, rope_scale)
     return _by_sequence(q, k, indptr, offsets, frequencies, interleave, False)
 
@@ -94,7 +94,7 @@ def apply_rope_pos_ids(
     rope_scale: float = 1,
     rope_theta: float = 1e4,
 ) -> tuple[Tensor, Tensor]:
-    """Rotate `q` and `k` [T, H, D], with no table, as at the positions `pos_ids / rope_scale`."""
+    """Rotate `q` and `k` [T, H, D], with no table, at the positions `pos_ids / rope_scale`."""
     frequencies = frequencies_for(q, _width(q, rotary_dim), rope_theta, _linear, rope_scale)
     return apply(q, k, frequencies=frequencies, positions=pos_ids, interleaved=interleave)
 

@@ -39,7 +39,8 @@ def liger_rotary_pos_emb(
     tokens, heads = (-2, -3) if layout == "bhsd" else (-3, -2)
     shape, table = q.shape, cos.shape
     rows = table[tokens if len(table) == 4 else -2]
-    # Liger takes the first rows of a long table, which is wrong where ids or the heads match it.
+    # Like Liger, take the first rows of a long table. That is a mistake if ids were meant to choose
+    # the rows, or if there is one for each head: then tokens and heads are swapped.
     if rows > shape[tokens] and (rows == shape[heads] or position_ids is not None):
         refuse_rows(rows, q, tokens, OTHER_LAYOUT[3, layout])
     options = _first_columns(cos, sin, shape[-1], rotary_dim)
@@ -116,7 +117,7 @@ def liger_llama4_vision_rotary_pos_emb(
 def _first_columns(cos: Tensor, sin: Tensor, head_dim: int, width: int | None) -> Options:
     columns = cos.shape[-1]
     if width is None and 2 * columns <= head_dim:
-        # These may be GPT-OSS's, whose values do not repeat.
+        # Either a partial rotation, whose columns repeat, or GPT-OSS's column for each pair.
         return {"cos": cos, "sin": sin, "rotary_dim": columns, "check_columns": True}
     width = min(columns, head_dim) // 2 * 2 if width is None else width
     if columns > width // 2:

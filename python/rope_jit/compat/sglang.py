@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from rope_jit._apply import apply
-from rope_jit._call.options import flag
+from rope_jit._apply import dispatch
+from rope_jit._call.options import Options, flag
+from rope_jit.compat._common import norms_within_qkv
 from rope_jit.compat._frequencies import frequencies_for
 
 __all__ = ["apply_rope_inplace", "apply_rope_inplace_with_kvcache", "fused_qk_norm_rope"]
@@ -20,15 +21,7 @@ def apply_rope_inplace(
     rope_dim: int = 0,
 ) -> None:
     """Rotate `q` and `k` [T, H, D] in place. A `rope_dim` of 0 is the width of the table."""
-    apply(
-        q,
-        k,
-        table=cos_sin_cache,
-        positions=positions,
-        rotary_dim=rope_dim or None,
-        interleaved=not flag(is_neox, "is_neox"),
-        inplace=True,
-    )
+    dispatch((q, k), {**_by_table(cos_sin_cache, positions, rope_dim, is_neox), "inplace": True})
 
 
 def apply_rope_inplace_with_kvcache(
@@ -46,20 +39,15 @@ def apply_rope_inplace_with_kvcache(
 ) -> None:
     """Rotate `q` and `k` [T, H, D] in place, and write k and v to caches [rows, H * D]."""
     heads = k.shape[1:]
-    apply(
-        q,
-        k,
-        v.view_as(k),
-        table=cos_sin_cache,
-        positions=positions,
-        rotary_dim=rope_dim or None,
-        interleaved=not flag(is_neox, "is_neox"),
-        rotate=(True, True, False),
-        out=(q, _by_heads(k_cache, "k_cache", heads), _by_heads(v_cache, "v_cache", heads)),
-        write_back=(False, True, False),
-        slots=out_loc,
-        to_slots=(False, True, True),
-    )
+    options: Options = {
+        **_by_table(cos_sin_cache, positions, rope_dim, is_neox),
+        "rotate": (True, True, False),
+        "out": (q, _by_heads(k_cache, "k_cache", heads), _by_heads(v_cache, "v_cache", heads)),
+        "write_back": (False, True, False),
+        "slots": out_loc,
+        "to_slots": (False, True, True),
+    }
+    dispatch((q, k, v.view_as(k)), options)
 
 
 def fused_qk_norm_rope(
@@ -86,20 +74,21 @@ def fused_qk_norm_rope(
     and those between are blended. `attention_factor` multiplies the rotated channels.
     """
     width = head_dim if rotary_dim is None else rotary_dim
-    apply(
-        qkv,
-        head_dim=head_dim,
-        fused=(num_heads_q, num_heads_k, num_heads_v),
-        rotate=(True, True, False),
-        norm="per_head",
-        norm_weight=(q_weight, k_weight, None),
-        norm_eps=eps,
-        frequencies=frequencies_for(qkv, width, base, _yarn, factor, low, high),
-        scale=attention_factor,
-        positions=position_ids,
-        interleaved=not flag(is_neox, "is_neox"),
-        inplace=True,
-    )
+    heads = num_heads_q, num_heads_k, num_heads_v
+    options = norms_within_qkv(heads, head_dim, eps, q_weight, k_weight)
+    options["frequencies"] = frequencies_for(qkv, width, base, _yarn, factor, low, high)
+    options["scale"], options["positions"] = attention_factor, position_ids
+    options["interleaved"] = not flag(is_neox, "is_neox")
+    dispatch((qkv,), options)
+
+
+def _by_table(table: Tensor, positions: Tensor, rope_dim: int, is_neox: bool) -> Options:
+    return {
+        "table": table,
+        "positions": positions,
+        "rotary_dim": rope_dim or None,
+        "interleaved": not flag(is_neox, "is_neox"),
+    }
 
 
 def _by_heads(cache: Tensor, name: str, heads: torch.Size) -> Tensor:
@@ -115,6 +104,6 @@ def _yarn(ladder: Tensor, factor: float, low: float, high: float) -> Tensor:
     if factor <= 0:
         raise ValueError(f"factor is {factor}, but must be positive")
     pairs = torch.arange(ladder.shape[0], dtype=ladder.dtype, device=ladder.device)
-    # YaRN gives a ramp of no length one of 0.001.
+    # YaRN widens a ramp of length 0 to 0.001.
     length = high - low if abs(high - low) > 1e-6 else 1e-3
     return ladder.lerp(ladder / factor, ((pairs - low) / length).clamp(0, 1))

@@ -21,8 +21,8 @@ def triton_fp8_rope_sdpa_quantize(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Rotate `q` and `k` [B, S, H, D] by tables [S, D], and quantise them and `v` to e4m3.
 
-    Returns the three as [B, H, S, D], and then what to multiply each by, [B, heads of k].
-    `num_chunks` deals out torchao's work, and has no part in the result.
+    Returns the three as [B, H, S, D], and then their scales, each [B, heads of k].
+    `num_chunks` only divides torchao's work, so it is ignored.
     """
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.ndim != 4:

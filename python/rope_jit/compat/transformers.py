@@ -25,11 +25,11 @@ def apply_rotary_pos_emb(
 ) -> tuple[Tensor, Tensor]:
     """Rotate `q` and `k` by tables [B or 1, S, R] that lack the heads' dimension `unsqueeze_dim`.
 
-    Every version's call works: an int in fifth place is `unsqueeze_dim`, and `position_ids` choose
-    the rows of tables [M, R] but are ignored for any other.
+    It takes the call of every version of transformers. An int in fifth place is `unsqueeze_dim`.
+    `position_ids` choose the rows of tables [M, R], and are ignored for other tables.
     """
     if isinstance(position_ids, Tensor):
-        if cos.dim() == 2:  # Negative ids count from the end here, and mark no padding.
+        if cos.dim() == 2:  # Indexed here: to transformers, a negative id counts from the end.
             cos, sin = cos[position_ids], sin[position_ids]
     elif position_ids is not None:
         unsqueeze_dim = position_ids

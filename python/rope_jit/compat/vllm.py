@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from rope_jit._apply import apply, dispatch
+from rope_jit._apply import dispatch
 from rope_jit._call.options import SCALED_TYPES, Options, flag
-from rope_jit.compat._common import flat_head_dim
+from rope_jit.compat._common import flat_head_dim, norms_within_qkv
 
 __all__ = [
     "concat_and_cache_mla_rope_fused",
@@ -92,19 +92,11 @@ def fused_qk_norm_rope(
     """
     if (cos_sin_cache is None) != (position_ids is None):
         raise ValueError("only one of cos_sin_cache and position_ids is None; give both or neither")
-    apply(
-        qkv,
-        head_dim=head_dim,
-        fused=(num_heads_q, num_heads_k, num_heads_v),
-        rotate=(True, True, False),
-        norm="per_head",
-        norm_weight=(q_weight, k_weight, None),
-        norm_eps=eps,
-        table=cos_sin_cache,
-        positions=position_ids,
-        interleaved=not flag(is_neox, "is_neox") and cos_sin_cache is not None,
-        inplace=True,
-    )
+    heads = num_heads_q, num_heads_k, num_heads_v
+    options = norms_within_qkv(heads, head_dim, eps, q_weight, k_weight)
+    options["table"], options["positions"] = cos_sin_cache, position_ids
+    options["interleaved"] = not flag(is_neox, "is_neox") and cos_sin_cache is not None
+    dispatch((qkv,), options)
 
 
 def fused_qknorm_rope_cache(
