@@ -3,11 +3,8 @@
 import pytest
 import torch
 
-from support.cases import (
-    of_apply,  # noqa: F401
-    of_drop_ins,  # noqa: F401
-)
-from support.cases.case import CASES, as_tuple
+from support.cases import CASES
+from support.cases.case import as_tuple
 from support.oracle import engine_calls
 
 pytestmark = pytest.mark.parametrize("name", CASES)

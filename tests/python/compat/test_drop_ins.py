@@ -405,7 +405,7 @@ def test_flash_attns_module_rotates_q_and_a_longer_kv_in_one_call(device):
     before = engine_calls()
     results = module(q, kv, seqlen_offset=2)
     assert engine_calls() - before == 1
-    for result, given, twin, expected in zip(results, (q, kv), recorded, exact, strict=True):
+    for result, given, tracked, expected in zip(results, (q, kv), recorded, exact, strict=True):
         assert result is given
-        assert torch.equal(result, twin)
+        assert torch.equal(result, tracked)
         assert_within_bound(result, expected, SINE_OR_NORM_SLACK)

@@ -8,7 +8,7 @@ import torch
 import rope_jit
 from support.models import calls
 from support.small_models import MODELS, build, counted
-from support.stand_ins import swap
+from support.stand_ins import Calls, swap
 
 
 def assert_same_bits(actual, expected):
@@ -73,20 +73,11 @@ def by_angles(x, angles, unused):
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
 
 
-class Caller(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x, cos, sin):
-        return self.function(x, cos, sin)
-
-
 def run(function, dtype, table_dtype, device, exact):
     """Return the model's result, the patched one, the launches and the report."""
     x = torch.randn(2, 500, 4, 64, device=device).to(dtype)
     tables = torch.randn(2, 500, 1, 64, device=device).to(table_dtype)
-    caller = Caller(function)
+    caller = Calls(function)
     expected = caller(x, *tables)
     report, before = rope_jit.patch(caller, exact=exact), calls(device)
     return expected, caller(x, *tables), calls(device) - before, report
@@ -137,7 +128,7 @@ def joined(x, cos, sin):
 def test_attention_gets_the_strides_that_it_would_have_got(function, launches, device):
     x = torch.randn(2, 3, 16, 7, device=device).bfloat16().transpose(2, 3)
     tables = torch.randn(2, 7, 16 - 8 * launches, device=device).bfloat16()
-    caller = Caller(function)
+    caller = Calls(function)
     expected = caller(x, *tables)
     rope_jit.patch(caller, exact=True)
     before = calls(device)
@@ -147,8 +138,8 @@ def test_attention_gets_the_strides_that_it_would_have_got(function, launches, d
 
 
 def test_the_report_expects_a_decline_before_the_model_has_run():
-    assert "may fuse" in rope_jit.patch(Caller(with_addcmul), exact=True).left[""]
-    assert rope_jit.patch(Caller(plain), exact=True).replaced
+    assert "may fuse" in rope_jit.patch(Calls(with_addcmul), exact=True).left[""]
+    assert rope_jit.patch(Calls(plain), exact=True).replaced
 
 
 def test_rounding_once_stays_the_default():
@@ -158,7 +149,7 @@ def test_rounding_once_stays_the_default():
 
 
 def test_a_promise_that_cannot_hold_is_refused():
-    caller = Caller(plain)
+    caller = Calls(plain)
     with pytest.raises(TypeError, match="exact"):
         rope_jit.patch(caller, exact="yes")
     with rope_jit.patch(caller), pytest.raises(ValueError, match="patched already"):
@@ -168,7 +159,7 @@ def test_a_promise_that_cannot_hold_is_refused():
 
 def test_an_exact_model_still_compiles_and_trains():
     x, tables = torch.randn(2, 7, 3, 16, requires_grad=True), torch.randn(2, 7, 1, 16)
-    caller = Caller(plain)
+    caller = Calls(plain)
     expected = torch.autograd.grad(caller(x, *tables), x, x.detach())
     rope_jit.patch(caller, exact=True)
     torch._dynamo.reset()

@@ -178,10 +178,10 @@ def test_torch_func_keeps_working():
     assert_same(derivative(latents), expected)
 
 
-apply_rotary = None  # Set by each test of `Caller`.
+apply_rotary = None  # Set by each test of `CallsAGlobal`.
 
 
-class Caller(torch.nn.Module):
+class CallsAGlobal(torch.nn.Module):
     @torch.enable_grad()  # Models decorate their methods too.
     def forward(self, *arguments, **keywords):
         return apply_rotary(*arguments, **keywords)
@@ -208,7 +208,7 @@ def test_each_convention_keeps_values_and_dtype(
     tensors = torch.randn(1 if family == "gemma4" else 2, *shape, device=device).bfloat16()
     tables = torch.rand(2, *table, device=device)
     arguments = *tensors, *([torch.complex(*tables)] if function == "apply_rotary_emb" else tables)
-    caller = Caller()
+    caller = CallsAGlobal()
     expected = caller(*arguments, **keywords)
     rope_jit.patch(caller)
     before = calls(device)

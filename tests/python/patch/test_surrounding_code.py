@@ -15,6 +15,7 @@ import rope_jit
 from support.models import calls
 from support.stand_ins import (
     HEAD_DIM,
+    Calls,
     ScaleNorm,
     TextAttention,
     assert_same,
@@ -171,15 +172,6 @@ def test_an_input_that_only_a_later_call_overwrites_is_read_in_time():
     assert_same(inferred(module, (*inputs, True)), expected)
 
 
-class Caller(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x, cos, sin, other):
-        return self.function(x, cos, sin, other)
-
-
 def pairs_turned(x, cos, sin):
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
@@ -216,7 +208,7 @@ def narrow_to_infer(x, cos, sin, unused):
     return y if torch.is_grad_enabled() else y.half()
 
 
-def with_a_hook(x, cos, sin, unused):
+def with_a_hook(x, cos, sin):
     a, b = x.chunk(2, -1)
     y = torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
     if y.requires_grad:
@@ -228,14 +220,14 @@ def with_a_hook(x, cos, sin, unused):
 def test_ids_beyond_the_table_mean_what_they_do_to_the_model(function, first):
     ids = torch.arange(first, first + 7).expand(2, 7)
     inputs = torch.randn(2, 7, 3, 12), *torch.randn(2, 9, 6), ids
-    assert check(Caller(function), inputs, inferred).replaced
+    assert check(Calls(function), inputs, inferred).replaced
 
 
 @pytest.mark.parametrize("function", [but_masked, without_nan, within_fp16, narrow_to_infer])
 def test_a_function_that_differs_only_in_rare_cases_keeps_them(function):
     x, skip = torch.randn(2, 7, 3, 12), torch.arange(7).view(7, 1, 1) == 2
     x[0, 0, 0, 0], x[0, 1] = torch.nan, 1e6
-    module, inputs = Caller(function), (x, *torch.randn(2, 7, 1, 6), skip)
+    module, inputs = Calls(function), (x, *torch.randn(2, 7, 1, 6), skip)
     report = check(module, inputs, lambda *call: inferred(*call).nan_to_num(7))
     assert bool(report.left) == (function is not narrow_to_infer)
 
@@ -245,7 +237,7 @@ def test_a_hook_that_the_rotary_function_sets_runs():
         return torch.autograd.grad(1000 * module(*inputs).sum(), inputs[0])
 
     x = torch.randn(2, 7, 3, 12, requires_grad=True)
-    check(Caller(with_a_hook), (x, *torch.randn(2, 7, 1, 6), None), gradient)
+    check(Calls(with_a_hook), (x, *torch.randn(2, 7, 1, 6)), gradient)
 
 
 class HidesNan(ScaleNorm):
@@ -259,17 +251,17 @@ def test_a_norm_that_hides_an_overflow_runs_by_itself():
     assert "fused" not in check(module, (x, cos, sin)).replaced[""]
 
 
-def by_matrices(x, matrices, unused, other):
+def by_matrices(x, matrices):
     return (matrices @ x.unflatten(-1, (-1, 2, 1))).flatten(-3)
 
 
 def test_a_product_that_autocast_narrows_keeps_its_dtype():
-    module, inputs = Caller(by_matrices), (torch.randn(2, 7, 3, 12), torch.randn(1, 7, 1, 6, 2, 2))
+    module, inputs = Calls(by_matrices), (torch.randn(2, 7, 3, 12), torch.randn(1, 7, 1, 6, 2, 2))
     mixed = torch.autocast("cpu")(inferred)
-    expected = mixed(module, (*inputs, None, None))
-    report = check(module, (*inputs, None, None), inferred)
+    expected = mixed(module, inputs)
+    report = check(module, inputs, inferred)
     assert report.replaced
-    torch.testing.assert_close(mixed(module, (*inputs, None, None)), expected, rtol=0.02, atol=0.05)
+    torch.testing.assert_close(mixed(module, inputs), expected, rtol=0.02, atol=0.05)
 
 
 @pytest.mark.parametrize(
@@ -277,8 +269,8 @@ def test_a_product_that_autocast_narrows_keeps_its_dtype():
 )
 def test_a_result_lies_in_memory_as_the_models_does(order):
     x = torch.empty_permuted((2, 7, 3, 12), order).normal_()
-    module = Caller(lambda x, cos, sin, unused: x * cos + swap(x) * sin)
-    check(module, (x, *torch.randn(2, 7, 1, 12), None), lambda *call: inferred(*call).stride())
+    module = Calls(lambda x, cos, sin: x * cos + swap(x) * sin)
+    check(module, (x, *torch.randn(2, 7, 1, 12)), lambda *call: inferred(*call).stride())
 
 
 class Locks(TextAttention):
@@ -303,9 +295,9 @@ class Reduces(Locks):
 
 class CopiesItself(Locks):
     def __deepcopy__(self, memo):
-        twin = copy.copy(self)
-        twin.lock = self.lock
-        return twin
+        copied = copy.copy(self)
+        copied.lock = self.lock
+        return copied
 
 
 @pytest.mark.parametrize("cls", [Locks, Reduces, CopiesItself])
@@ -313,11 +305,11 @@ def test_a_class_is_copied_in_its_own_way(cls):
     module, inputs = cls(), text_inputs()
     expected = module(*inputs)
     rope_jit.patch(module)
-    twin, loaded = copy.deepcopy(module), pickle.loads(pickle.dumps(module))
-    assert (twin.lock is module.lock) == (cls is CopiesItself)
+    copied, loaded = copy.deepcopy(module), pickle.loads(pickle.dumps(module))
+    assert (copied.lock is module.lock) == (cls is CopiesItself)
     assert type(loaded) is cls
     assert not loaded.lock.locked()
-    assert_same([twin(*inputs), loaded(*inputs)], [expected] * 2)
+    assert_same([copied(*inputs), loaded(*inputs)], [expected] * 2)
 
 
 def test_a_registry_of_subclasses_does_not_hear_of_the_patch():
@@ -407,7 +399,7 @@ def test_a_proof_does_not_compile_a_compiled_function():
     graphs = []
     function = torch.compile(by_ids, backend=lambda graph, _: graphs.append(graph) or graph)
     inputs = torch.randn(2, 7, 3, 12), *torch.randn(2, 9, 6), torch.arange(7).expand(2, 7)
-    module = Caller(function)
+    module = Calls(function)
     report = rope_jit.patch(module)
     assert_same(module(*inputs), by_ids(*inputs))
     assert report.replaced

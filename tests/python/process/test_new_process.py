@@ -36,8 +36,7 @@ def test_every_case_works_without_the_exchange_api(run_python, device):
 
         if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
             del torch.Tensor.__dlpack_c_exchange_api__
-        from support.cases import of_apply, of_drop_ins
-        from support.cases.case import CASES
+        from support.cases import CASES
         from rope_jit import _hooks
 
         described, describe = [], _hooks.describe

@@ -32,9 +32,8 @@ def test_import_and_calls_work_without_the_names_of_a_warm_call(run_python):
             ):
                 change.delattr(torch._C, name, raising=False)
             change.delattr(forward_ad, "_current_level")
-            from support.cases import of_apply
-        from support.cases.case import CASES
-        from rope_jit import apply
+            from rope_jit import apply
+        from support.cases import CASES
 
         for build in CASES.values():
             case = build("cpu")

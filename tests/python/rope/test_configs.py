@@ -166,5 +166,5 @@ def test_a_changed_key_changes_the_description_or_is_refused(family, scaling):
 def test_a_description_s_own_scaling_is_taken_back(scaling):
     config = {"model_type": "llama", "head_dim": 8, "rope_scaling": scaling}
     rope = Rope.from_config(config)
-    twin = Rope(8, scaling=rope.description["scaling_parameters"])
-    assert torch.equal(twin.frequencies(), rope.frequencies())
+    rebuilt = Rope(8, scaling=rope.description["scaling_parameters"])
+    assert torch.equal(rebuilt.frequencies(), rope.frequencies())

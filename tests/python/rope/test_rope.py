@@ -238,8 +238,8 @@ def test_module_survives_meta_construction_copies_and_pickling(device):
     rope.to_empty(device=device)
     assert not rope.state_dict()
     x = torch.randn(1, 3, 2, 8, device=device)
-    for twin in (rope, copy.deepcopy(rope), pickle.loads(pickle.dumps(rope))):
-        assert_near(twin(x), turned(x, range(3), ladder(4, 71)))
+    for each in (rope, copy.deepcopy(rope), pickle.loads(pickle.dumps(rope))):
+        assert_near(each(x), turned(x, range(3), ladder(4, 71)))
 
 
 def test_training_may_follow_inference_mode(device):

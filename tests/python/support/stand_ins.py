@@ -1,4 +1,4 @@
-"""Attention layers with the habits of the model makers' own repositories.
+"""Attention layers that are written the way model makers write theirs.
 
 Each has its rotary function in another kind of place, and with another kind of table.
 """

@@ -1,15 +1,17 @@
-"""Calls beside their formulas. Each case is run eagerly, compiled, and in a CUDA graph."""
+"""What a case is, and the helpers that cases share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from support.oracle import SINE_OR_NORM_SLACK, TABLE_SLACK, assert_within_bound
+from support.oracle import SINE_OR_NORM_SLACK, TABLE_SLACK, angle_table, assert_within_bound
 
 CASES = {}
 B, S, H, D = 2, 6, 3, 16
+X = [(B, S, H, D)]
 QK = [(B, S, 4, D), (B, S, 2, D)]
+BHSD = [(B, 4, S, D), (B, 2, S, D)]
 
 
 @dataclass
@@ -77,6 +79,11 @@ def in_place(call):
         return tuple(copies)
 
     return wrapped
+
+
+def tables(rows, pairs, device):
+    angles = angle_table(rows, pairs, device)
+    return angles, angles.cos().float(), angles.sin().float()
 
 
 def in_bhsd(formula):

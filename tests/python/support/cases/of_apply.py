@@ -5,7 +5,21 @@ from functools import partial
 import torch
 
 from rope_jit import apply
-from support.cases.case import QK, B, Case, D, H, S, case, each, in_bhsd, in_place, in_sbhd, inexact
+from support.cases.case import (
+    QK,
+    B,
+    Case,
+    D,
+    H,
+    S,
+    X,
+    case,
+    each,
+    in_bhsd,
+    in_place,
+    in_sbhd,
+    inexact,
+)
 from support.oracle import (
     angle_table,
     grid_angles,
@@ -17,8 +31,6 @@ from support.oracle import (
     rotate_channels,
     rotate_pairs,
 )
-
-X = [(B, S, H, D)]
 
 
 @case
