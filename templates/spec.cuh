@@ -17,7 +17,7 @@ template <> struct Tensor<0> {
   using Weight = Bf16;
   static constexpr int kHeadDim = 128, kRotaryDim = 128, kRotaryOffset = 0;
   static constexpr int kLanes = 8, kRotaryLanes = 8, kLaneThreads = 8, kNextUnlike = 6;
-  static constexpr bool kAllRotate = true, kCopiesChannels = false;
+  static constexpr bool kAllRotate = true, kCopiesChannels = false, kOnlyRotates = false;
   static constexpr bool kNormalised = true, kVectorsByHead = false, kHasBias = false;
   static constexpr bool kKeepsType = true, kScaled = false, kFindsScales = false;
 };

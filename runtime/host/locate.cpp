@@ -25,15 +25,10 @@ std::optional<InSequence> find_sequence(const Placement& placement, std::int64_t
     const std::int64_t global = load_integer(bounds.at(0, 0, sequence), bounds.dtype);
     return std::clamp<std::int64_t>(global, 0, kMaxTokens) / placement.shard.context_size;
   };
-  std::int64_t after = 0;  // The first entry beyond the token.
-  for (std::int64_t end = bounds.items; after < end;) {
-    const std::int64_t middle = (after + end) / 2;
-    if (start(middle) <= token) {
-      after = middle + 1;
-    } else {
-      end = middle;
-    }
-  }
+  // The first entry beyond the token. Addresses count the entries, as Clang 14 has no iota_view.
+  const char* const zero = std::min(bounds.data, bounds.at(0, 0, bounds.items - 1));
+  const auto has_begun = [&](const char& nth) { return start(&nth - zero) <= token; };
+  const std::int64_t after = std::partition_point(zero, zero + bounds.items, has_begun) - zero;
   if (after == 0 || after == bounds.items) return std::nullopt;
   return InSequence{after - 1, token - start(after - 1), start(after) - start(after - 1)};
 }

@@ -12,55 +12,29 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& team
   if constexpr (kTwoPasses) {
     if (!begin_pass(job)) return;
   }
-  const auto tile = load_input(job);
-  const auto heads = add_members(job, tile);
-  const auto store_head = find_store(job);
+  // Each stage first issues the loads that it needs, so that all of them are in flight together.
+  const auto input = load_heads(job);
+  const auto store = find_store(job);
   const auto quantise = find_quantiser(job);
-  // What does not change keeps its bits, NaN payloads too.
-  const auto as_is = [&](int j) {
-    if constexpr (kReorders) {
-      return quantise(j, reorder(job, heads[j], !kReadsAdjacent));
-    } else {
-      if constexpr (T::kKeepsType) {
-        if (!kSumHeads || job.tensor.fan == 1) return tile.head[j];
-      }
-      return quantise(j, heads[j]);
-    }
-  };
-  if constexpr (T::kNormalised) {
-    const auto weights = load_weights(job);
-    const Held<T> held{job, tile, find_rotation(job)};
-    look_ahead_in_table(job, held.rotation);
-    const auto result = find_norm(held, weights, team);
-    UNROLL(j, kHeads) {
-      if constexpr (T::kFindsScales) {
-        if (is_beyond_tensor(job, j)) break;
-        const auto computed = result(j);
-        store_head(j, quantise(j, job.tensor.normalise ? computed : passed_on(job, heads[j])));
-      } else {
-        if constexpr (kHeadTeam) {
-          // A LayerNorm has found its means by now, and has too little left to gain.
-          if (!kLayerNorm && j > 0 && !__any_sync(~0U, has_head(job, j))) break;
-          const auto computed = pinned(quantise(j, result(j)));
-          store_head(j, pinned(job.tensor.normalise ? computed : as_is(j)));
-        } else {
-          if (!has_head(job, j)) break;
-          store_head(j, job.tensor.normalise ? quantise(j, result(j)) : as_is(j));
-        }
-      }
-    }
-  } else {
+  if constexpr (T::kOnlyRotates) {
     const auto rotation = find_rotation(job);
     UNROLL(j, kHeads) {
-      if constexpr (T::kFindsScales) {
-        if (is_beyond_tensor(job, j)) break;
-        const auto x = heads[j];
-        store_head(j, quantise(j, rotation.active && has_head(job, j) ? rotate(job, rotation, j, x)
-                                                                      : passed_on(job, x)));
-      } else {
-        if (!has_head(job, j)) break;
-        store_head(j, rotation.active ? quantise(j, rotate(job, rotation, j, heads[j])) : as_is(j));
-      }
+      if (!has_head(job, j)) break;
+      store(j, rotation.active ? quantise(j, rotate(job, rotation, j, input.heads[j]))
+                               : keep(job, input, j, quantise));
+    }
+  } else {
+    const auto weights = load_norm_weights(job);
+    const auto rotation = find_rotation(job);
+    const Held<T> held{job, input.tile, rotation};
+    const auto normalise = find_normaliser(held, weights, team);
+    UNROLL(j, kHeads) {
+      if (is_past_last_head(job, j)) break;
+      const auto compute = [&](decltype(input.heads[j]) x) {
+        x = normalise(j, x);  // A norm that follows the rotation includes it.
+        return T::kNormalised && kNormAfter ? x : rotate(job, rotation, j, x);
+      };
+      store(j, quantise_or_keep(job, rotation, input, j, compute, quantise));
     }
   }
 }
@@ -75,9 +49,10 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
 }
 
 #include "stages/load.cuh"
-#include "stages/sum.cuh"
+#include "stages/heads.cuh"
 #include "stages/norm.cuh"
 #include "stages/rotate.cuh"
 #include "stages/store.cuh"
+#include "stages/optional.cuh"
 #include "checks/indices.cuh"
 #include "schedules/once.cuh"

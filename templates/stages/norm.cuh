@@ -58,8 +58,8 @@ template <class T> DEVICE void look_ahead_in_table(const Job<T>& job, const Rota
   }
 }
 
-// Returns the function that normalises and rotates head j, in the kernel's order. With teams of one
-// head, all their threads call it.
+// Returns the function that normalises head j, and first rotates it if the norm comes after. With
+// teams of one head, all their threads call it.
 template <class T, class Team>
 DEVICE auto find_norm(const Held<T>& held, const Tile<typename T::Weight>& weights, Team& team) {
   const auto fetch = [](const Job<T>& part) {
@@ -83,7 +83,7 @@ DEVICE auto find_norm(const Held<T>& held, const Tile<typename T::Weight>& weigh
         const auto rounded = encode<typename T::Input, kValues>(y.at);
         UNROLL(i, kValues) y.at[i] = T::Input::get(rounded.word, i);
       }
-      return rotate(kept.job, kept.rotation, j, y);
+      return y;
     }
   };
 }
