@@ -71,9 +71,9 @@ def joined(blocks):
 
 
 def skip_unless_met(blocks):
-    """A package that the page imports is needed without saying so."""
+    """A page that imports transformers needs it without saying so."""
     page = blocks[0].page.read_text(encoding="utf-8")
-    for name in [*blocks[-1].needs, *re.findall(r"^from (\w+)\S* import ", page, re.MULTILINE)]:
+    for name in [*blocks[-1].needs, *re.findall(r"^from (transformers)", page, re.MULTILINE)]:
         if name != "gpu" and not (find_spec(name) or shutil.which(name)):
             pytest.skip(f"needs {name}")
 
