@@ -92,6 +92,7 @@ class CRequest final : public Request {
 
   bool is_none(Value value) const override { return value_at(value).kind == ROPEJIT_NONE; }
   bool is_real(Value value) const override { return value_at(value).kind == ROPEJIT_REAL; }
+  bool is_text(Value value) const override { return value_at(value).kind == ROPEJIT_TEXT; }
   bool is_list(Value value) const override { return value_at(value).kind == ROPEJIT_LIST; }
   bool is_tensor(Value value) const override { return value_at(value).kind == ROPEJIT_TENSOR; }
 

@@ -328,6 +328,11 @@ std::vector<Choice> chosen_kernels(const Arguments& arguments) {
 
 std::vector<Operation> with_given_outputs(const Operation& operation, const Arguments& arguments) {
   std::vector<Operation> ops{with_switches(operation, arguments)};
+  if (arguments.has("hadamard")) {
+    // Beside q and k, a call may have tensors that it only copies.
+    for (TensorSpec& copied : std::span(ops.emplace_back(Operation(ops[0])).tensors).subspan(2))
+      copied.hadamard = Hadamard::none;
+  }
   vary_outputs(ops, arguments);
   vary_choices(ops, arguments);
   for (Operation& op : ops) op.width = static_cast<std::uint8_t>(widest_access(op));

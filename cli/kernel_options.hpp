@@ -42,7 +42,7 @@ std::vector<Choice> chosen_kernels(const Arguments& arguments);
 /// The options that say how results are stored.
 inline constexpr std::array kOutputOptions{"out-dtype",      "slots",      "page-table",
                                            "head-scales",    "write-back", "many-tensors",
-                                           "dynamic-scales", "scale-span"};
+                                           "dynamic-scales", "scale-span", "hadamard"};
 
 /// `operation` with each combination of those. The results are not validated.
 std::vector<Operation> with_given_outputs(const Operation& operation, const Arguments& arguments);

@@ -101,7 +101,10 @@ std::string tensor_facts(const Operation& op, int index) {
   facts.flag("kKeepsType", tensor.input == tensor.output);
   facts.flag("kCopiesChannels", tensor.channels.rotary_dim < tensor.channels.head_dim);
   facts.flag("kNormalised", tensor.norm != NormScope::none);
-  facts.flag("kOnlyRotates", tensor.norm == NormScope::none && tensor.scale_blocks == 0);
+  facts.flag("kHadamardBefore", tensor.hadamard == Hadamard::before);
+  facts.flag("kHadamardAfter", tensor.hadamard == Hadamard::after);
+  facts.flag("kShufflesResults", tensor.needs_whole_head());
+  facts.flag("kOnlyRotates", tensor.norm == NormScope::none && !tensor.needs_whole_head());
   facts.flag("kVectorsByHead", tensor.norm == NormScope::across_heads || op.head_vectors);
   facts.flag("kScaled", size_of(tensor.output) == 1);
   facts.flag("kFindsScales", tensor.scale_blocks != 0);

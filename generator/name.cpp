@@ -34,6 +34,8 @@ std::string types_of(const TensorSpec& tensor) {
       word += fmt::format("_{}_{}", vector.in_name, name_of(*dtype));
   }
   if (tensor.scale_blocks != 0) word += fmt::format("_scales_{}", tensor.scale_blocks);
+  if (tensor.hadamard != Hadamard::none)
+    word += fmt::format("_hadamard_{}", kHadamardNames[static_cast<int>(tensor.hadamard)]);
   return word;
 }
 
@@ -183,6 +185,10 @@ class NameReader {
       for (std::size_t k = 1; k + 1 < parts.size(); k += 2) {
         if (parts[k] == "scales") {
           tensor.scale_blocks = number<std::uint8_t>(parts[k + 1]);
+          continue;
+        }
+        if (parts[k] == "hadamard") {
+          tensor.hadamard = expect<Hadamard>(kHadamardNames, parts[k + 1], "after or before");
           continue;
         }
         const DType named = dtype(parts[k + 1]);

@@ -12,9 +12,10 @@
 //   d128 [r64] [o128]              head_dim, rotary_dim, rotary_offset; where tensors differ, one
 //                                  entry for each, with '.' between and the last for all others
 //   half | interleaved | half_by_axis18.18 | interleaved_to_half | half_to_interleaved  [conj]
-//   bf16[_to_e4m3][_by_fp16][_plus_fp16][_scales_4]   input, output, weight and bias dtype and
-//                                  dynamic scales, by tensor in the same way; under a norm, one
-//                                  without a weight has none
+//   bf16[_to_e4m3][_by_fp16][_plus_fp16][_scales_4][_hadamard_after | _hadamard_before]
+//                                  input, output, weight and bias dtype, dynamic scales and
+//                                  transform, by tensor in the same way; under a norm, one without
+//                                  a weight has none
 //   linear | packed | grid | ids   [split22.21.21 | robin24.20.20]
 //   cos_sin | complex | angles | matrices | frequencies | none, then .fp32 or another real dtype
 //   [fractional] [per_channel] [per_head] [strided]

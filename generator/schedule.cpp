@@ -27,8 +27,11 @@ Lanes lanes_of(const Operation& operation, const Channels& channels) {
   lanes.parts = adjacent && lanes.width > 1 ? 1 : 2;
   // A team's threads also hold weights and sums. Eight values each leave registers for more heads,
   // but sixteen are better than to read a head twice.
-  if (!alone && widest <= 8 * kWarpSize && !adjacent) lanes.width = std::min(lanes.width, 4);
-  if (!alone && widest > lanes.width * kWarpSize && windows % (2 * lanes.width) == 0)
+  // A Hadamard transform shuffles every value for each doubling of the lanes, so it takes sixteen.
+  const bool few_lanes = operation.has_hadamard() && operation.shared_norm() == NormScope::none;
+  if (!alone && !few_lanes && widest <= 8 * kWarpSize && !adjacent)
+    lanes.width = std::min(lanes.width, 4);
+  if (!alone && (few_lanes || widest > lanes.width * kWarpSize) && windows % (2 * lanes.width) == 0)
     lanes.parts = 2;
   // All divisors here are powers of two; shifts keep this cheap enough for every call.
   const unsigned values = lanes.parts * lanes.width;

@@ -9,7 +9,7 @@
 
 namespace ropejit {
 
-/// The threads that complete a sum together.
+/// The threads that exchange values, as for a sum.
 enum class Team : std::uint8_t {
   lane,  ///< A thread needs no other.
   head,  ///< The threads of one head, which lie in one warp.
@@ -37,7 +37,8 @@ inline Team team_of(NormScope norm) {
 
 inline Schedule schedule_of(const Operation& operation) {
   Team team = team_of(operation.shared_norm());
-  if (team == Team::lane && operation.finds_scales()) team = Team::head;
+  if (team == Team::lane && (operation.finds_scales() || operation.has_hadamard()))
+    team = Team::head;
   return {team, operation.backward,
           team == Team::token || (operation.backward && operation.head_vectors)};
 }

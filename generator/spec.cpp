@@ -152,17 +152,28 @@ void validate_outputs(const Operation& op) {
   }
 }
 
-/// The threads of a head find its largest value by shuffles, while they hold all of it.
-void validate_dynamic_lanes(const Operation& op) {
+void validate_hadamard(const Operation& op) {
   for (const TensorSpec& tensor : op.tensors) {
-    if (tensor.scale_blocks == 0) continue;
+    if (tensor.hadamard == Hadamard::none) continue;
+    if (!std::has_single_bit(tensor.channels.head_dim))
+      refuse("head_dim is {}, but hadamard needs a power of two", tensor.channels.head_dim);
+    if (op.shared_norm() != NormScope::none && (tensor.hadamard == Hadamard::before) != op.backward)
+      refuse("a Hadamard transform comes after a norm, and so before the backward of one");
+  }
+}
+
+void validate_whole_heads(const Operation& op) {
+  for (const TensorSpec& tensor : op.tensors) {
+    if (!tensor.needs_whole_head()) continue;
     const Lanes lanes = lanes_of(op, tensor.channels);
-    const int values = lanes.parts * lanes.width;
+    const int most = kWarpSize * lanes.parts * lanes.width;
     if (lanes.total > kWarpSize) {
+      const bool scales = tensor.hadamard == Hadamard::none;
       fail(ErrorCode::unsupported,
-           "head_dim is {}, but with these windows and this alignment a dynamic scale takes at "
-           "most {} channels; align the tensors, or pass parts of a head as tensors",
-           tensor.channels.head_dim, kWarpSize * values);
+           "head_dim is {}, but with these windows and this alignment {} takes at most {} "
+           "channels; align the tensors to 16 bytes{}",
+           tensor.channels.head_dim, scales ? "a dynamic scale" : "hadamard", most,
+           scales ? ", or pass parts of a head as tensors" : "");
     }
     if (schedule_of(op).team == Team::token && !std::has_single_bit<unsigned>(lanes.total)) {
       fail(ErrorCode::unsupported,
@@ -185,7 +196,8 @@ void validate(const Spec& spec) {
     refuse("the access width is {}, but must be a power of two up to {}", op.width,
            widest_access(op));
   }
-  validate_dynamic_lanes(op);
+  validate_hadamard(op);
+  validate_whole_heads(op);
   const int heads = spec.knobs.heads_per_thread;
   if (heads < 1 || heads > kMaxHeadsPerThread) {
     refuse("heads per thread is {}, but must be 1 to {}", heads, kMaxHeadsPerThread);
@@ -227,6 +239,7 @@ std::optional<Operation> backward_of(const Operation& forward) {
     if (!kInputTypes.has(tensor.output)) return std::nullopt;
     std::swap(tensor.input, tensor.output);
     tensor.channels = tensor.channels.reversed();
+    tensor.hadamard = reversed(tensor.hadamard);
     for (const VectorWord& vector : kVectorWords) {
       if (!vector.of_norm()) tensor.vectors[vector.place].reset();
     }

@@ -24,6 +24,12 @@ constexpr bool has_rows(TableKind kind) {
 /// How output heads follow from input heads.
 enum class HeadMap : std::uint8_t { same, repeat, sum };
 
+/// The place of the transform in the backward.
+constexpr Hadamard reversed(Hadamard place) {
+  if (place == Hadamard::none) return place;
+  return place == Hadamard::after ? Hadamard::before : Hadamard::after;
+}
+
 /// Each asks for what those before it do, and more: to evict the table last from the L2 cache, to
 /// evict the inputs first, to evict the outputs first.
 enum class CacheHints : std::uint8_t { none, keep_table, stream_loads, stream_both };
@@ -37,10 +43,17 @@ struct TensorSpec {
   /// By `kernel::Vector`: the dtype of each vector that the kernel can read. A call may omit it.
   std::array<std::optional<DType>, kernel::kVectors> vectors{};
   std::uint8_t scale_blocks = 0;  ///< The dynamic scales of a head.
+  Hadamard hadamard = Hadamard::none;
+
+  /// Whether a stage other than a norm combines the channels of a head. It needs them all in one
+  /// warp at once.
+  [[nodiscard]] bool needs_whole_head() const {
+    return scale_blocks != 0 || hadamard != Hadamard::none;
+  }
 
   /// Whether a stage changes the channels around the window too.
   [[nodiscard]] bool changes_all_channels() const {
-    return vectors != decltype(vectors){} || norm != NormScope::none;
+    return vectors != decltype(vectors){} || norm != NormScope::none || needs_whole_head();
   }
 
   bool operator==(const TensorSpec&) const = default;
@@ -89,6 +102,11 @@ struct Operation {
 
   [[nodiscard]] bool finds_scales() const {
     return std::ranges::any_of(tensors, [](const TensorSpec& t) { return t.scale_blocks != 0; });
+  }
+
+  [[nodiscard]] bool has_hadamard() const {
+    const auto has = [](const TensorSpec& tensor) { return tensor.hadamard != Hadamard::none; };
+    return std::ranges::any_of(tensors, has);
   }
 
   void share(const Channels& channels) {

@@ -30,6 +30,7 @@ inline constexpr auto kTableNames =
 inline constexpr auto kHeadMapNames = spelled("same", "repeat", "sum");
 inline constexpr auto kNormNames = spelled("none", "per_head", "across_heads");
 inline constexpr auto kNormKindNames = spelled("rms", "layer", "l2");
+inline constexpr auto kHadamardNames = spelled("none", "after", "before");
 inline constexpr auto kRoundingNames = spelled("once", "stepwise");
 inline constexpr auto kScaleSpanNames = spelled("token", "sequence");
 inline constexpr auto kHintNames = spelled("none", "keep_table", "stream_loads", "stream_both");
@@ -165,6 +166,10 @@ inline constexpr Word kWords[] = {
    .field = field_of<&Operation::per_head>({"per_head"}, "kTablePerHead")},
   {.flag = {"strided-table", nullptr, "the table's columns are not adjacent and aligned"},
    .field = field_of<&Operation::strided_table>({"strided"}, "kStridedTable")},
+
+  {.keyword = "hadamard",
+   .flag = {"hadamard", nullptr, "a Walsh-Hadamard transform of each head follows the rotation"},
+   .field = field_of<&TensorSpec::hadamard>({})},
 
   {.keyword = "inplace"},
   {.keyword = "out", .holds = Holds::data},

@@ -125,7 +125,7 @@ void make_caches(Maker& maker, const std::vector<std::int64_t>& heads) {
 
 /// The values of the keywords that have one for each tensor.
 struct Extras {
-  Plain::List rotate, norms, scales;
+  Plain::List rotate, norms, hadamard, scales;
   std::array<std::vector<Tensor>, kernel::kVectors> vectors;
 };
 
@@ -136,6 +136,9 @@ void make_extras(Maker& maker, std::size_t i, Extras& extras) {
   const bool rotates = !copied && spec.channels.rotary_dim != 0;
   const bool normed = spec.norm != NormScope::none && (!copied || workload.norm_on_copied);
   extras.rotate.emplace_back(rotates);
+  const Hadamard place = maker.operation.backward ? reversed(spec.hadamard) : spec.hadamard;
+  extras.hadamard.push_back(place == Hadamard::before ? Plain(std::string_view("before"))
+                                                      : Plain(place == Hadamard::after));
   extras.norms.push_back(normed ? Plain(kNormNames[static_cast<int>(spec.norm)]) : Plain());
   for (const VectorWord& vector : kVectorWords) {
     Tensor& made = extras.vectors[vector.place].emplace_back();
@@ -226,6 +229,7 @@ void make_operands(Maker& maker, Gradients& gradients) {
     make_extras(maker, i, extras);
   }
   maker.set("rotate", extras.rotate);
+  maker.set("hadamard", extras.hadamard);
   maker.set("out_scale", extras.scales);
   for (const VectorWord& vector : kVectorWords) {
     if (std::ranges::none_of(extras.vectors[vector.place], &Tensor::given)) continue;

@@ -139,6 +139,14 @@ class OperandReader : OptionReader {
     if (first != shape[dim]) refuse_parts();
   }
 
+  [[nodiscard]] Hadamard read_hadamard(Value place) const {
+    if (!request_.is_text(place))
+      return request_.as_flag(place, "hadamard") ? Hadamard::after : Hadamard::none;
+    const std::string_view word = request_.as_text(place, "hadamard");
+    if (word != "before") refuse("hadamard is '{}'; use True, False or 'before'", word);
+    return Hadamard::before;
+  }
+
   /// The options that may differ from one operand to the next.
   void read_treatment(std::size_t index) {
     const std::size_t count = call_.tensors.size();
@@ -158,6 +166,11 @@ class OperandReader : OptionReader {
           given != nullptr && (treated || request_.is_list(request_.get(key)))) {
         request_.read(given, key.text(), operand.*vector.member);
       }
+    }
+    // So is a single transform.
+    if (const Value place = value_of("hadamard");
+        place != nullptr && (operand.rotate || request_.is_list(request_.get("hadamard")))) {
+      operand.hadamard = read_hadamard(place);
     }
     if (const Value scale = value_of("out_scale"); scale != nullptr) {
       if (request_.is_tensor(scale)) {

@@ -27,6 +27,7 @@ class PlainRequest final : public Request {
   }
 
   bool is_none(Value value) const override { return held<std::monostate>(value) != nullptr; }
+  bool is_text(Value value) const override { return held<std::string_view>(value) != nullptr; }
   bool is_list(Value value) const override { return held<Plain::List>(value) != nullptr; }
   bool is_tensor(Value value) const override { return held<Tensor>(value) != nullptr; }
 

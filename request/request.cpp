@@ -1,23 +1,23 @@
 #include "request/request.hpp"
 
-#include <fmt/format.h>
-
+#include <string>
 #include <vector>
 
 #include "base/fail.hpp"
+#include "base/nearest.hpp"
 
 namespace ropejit {
 
 Key key_named(std::string_view name) {
-  std::vector<std::string_view> options;
+  std::vector<std::string> options;
   for (std::size_t index = 0; index < std::size(kWords); ++index) {
     const char* const keyword = kWords[index].keyword;
     if (keyword == nullptr) continue;
     if (keyword == name) return Key::at(index);
     options.emplace_back(keyword);
   }
-  fail(ErrorCode::invalid_type, "apply() has no option '{}'; it has {}", name,
-       fmt::join(options, ", "));
+  fail(ErrorCode::invalid_type, "there is no option '{}'; did you mean '{}'?", name,
+       nearest(name, options));
 }
 
 Request::Value Request::of_tensor(Key key, std::size_t index, std::size_t count) const {

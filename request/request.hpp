@@ -9,7 +9,7 @@
 
 namespace ropejit {
 
-/// Throws `Error`, with the keywords that there are, for a name that is none.
+/// For a name that is no keyword, throws an `Error` that suggests the nearest.
 Key key_named(std::string_view name);
 
 /// The keywords of one call with their values, which stay in the caller's own form. A subclass says
@@ -48,6 +48,7 @@ class Request {
   [[nodiscard]] virtual bool is_none(Value value) const = 0;
   [[nodiscard]] virtual bool is_zero(Value value) const = 0;
   [[nodiscard]] virtual bool is_real(Value value) const = 0;  ///< A number, and no integer.
+  [[nodiscard]] virtual bool is_text(Value value) const = 0;
   [[nodiscard]] virtual bool is_list(Value value) const = 0;
   [[nodiscard]] virtual bool is_tensor(Value value) const = 0;
   [[nodiscard]] virtual Value item(Value list, std::size_t index) const = 0;

@@ -53,6 +53,9 @@ struct Task {
   bool write_back = false;
 
   [[nodiscard]] std::int64_t head_dim() const { return spec.channels.head_dim; }
+  [[nodiscard]] bool only_copies() const {
+    return !rotate && !normalise && spec.hadamard == Hadamard::none;
+  }
   /// The tokens of all samples.
   [[nodiscard]] std::int64_t rows() const { return input.batch * input.tokens; }
   /// The elements of a token that enter one sum.

@@ -20,6 +20,7 @@ template <> struct Tensor<0> {
   static constexpr bool kAllRotate = true, kCopiesChannels = false, kOnlyRotates = false;
   static constexpr bool kNormalised = true, kVectorsByHead = false, kHasBias = false;
   static constexpr bool kKeepsType = true, kScaled = false, kFindsScales = false;
+  static constexpr bool kHadamardBefore = false, kHadamardAfter = true, kShufflesResults = true;
 };
 
 using TableType = Fp32;

@@ -4,8 +4,6 @@
 #include "memory.cuh"
 #include "types/types.cuh"
 
-// ---- What a thread holds, and where that lies
-
 struct Values {
   float at[kValues];
 };

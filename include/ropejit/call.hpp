@@ -60,6 +60,14 @@ struct Norm {
   bool after_rotation = false;
 };
 
+/// Where the orthonormal Walsh-Hadamard transform, in Sylvester's order, is applied to each head.
+/// head_dim must be a power of two.
+enum class Hadamard : std::uint8_t {
+  none,
+  after,   ///< After the rotation and the norm, and before any scale.
+  before,  ///< Before the rotation, and with no norm. With `conjugate` it undoes `after`.
+};
+
 /// One tensor on its way through the kernel.
 ///
 /// `output` is the very view of `input` (in place), or shares no element with anything else in
@@ -97,6 +105,7 @@ struct Operand {
   /// The output's heads, where they are not the input's. With r times as many, it gets each head r
   /// times in a row; with 1/r of them, the sum of each r in a row.
   std::optional<std::int64_t> out_heads{};
+  Hadamard hadamard = Hadamard::none;
 };
 
 /// The tokens that share a dynamic scale. A whole sequence takes a second pass over the input.

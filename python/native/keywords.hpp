@@ -15,6 +15,7 @@ class Keywords final : public Request {
   nb::handle operator[](Key key) const { return handle_of(get(key)); }
 
   bool is_none(Value value) const override { return value == Py_None; }
+  bool is_text(Value value) const override { return PyUnicode_Check(handle_of(value).ptr()); }
   bool is_list(Value value) const override { return is_sequence(handle_of(value)); }
   bool is_tensor(Value value) const override { return torch_.is_tensor(handle_of(value)); }
 

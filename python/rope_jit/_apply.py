@@ -87,6 +87,11 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
         norm_weight*, norm_bias*: [D], or [H * D] across heads or for weights that differ by head.
         norm_offset, norm_eps: A number added to the weight; and epsilon, 1e-6 by default.
 
+    A transform:
+        hadamard*: True applies the orthonormal Walsh-Hadamard transform to each head, after the
+            rotation and the norm and before any scale. D must be a power of two. One value is for
+            the tensors that rotate. "before" applies it first, which with `conjugate` undoes True.
+
     Outputs, by default new and like the inputs:
         inplace: Overwrite the tensors.
         out: A tensor for each; None for a new one; or the input itself.

@@ -13,7 +13,14 @@ from typing_extensions import Self, Unpack
 from rope_jit import _internals, _native
 from rope_jit._apply import dispatch
 from rope_jit._call.arrays import as_tensors
-from rope_jit._call.options import AnyOptions, Options, _Pairing, rotated, without
+from rope_jit._call.options import (
+    AnyOptions,
+    Options,
+    _Pairing,
+    reversed_hadamard,
+    rotated,
+    without,
+)
 from rope_jit._call.rows import packed, row_for, unpacked
 from rope_jit._call.shapes import dimension_names
 from rope_jit._call.streams import spans
@@ -185,7 +192,7 @@ class Rope(torch.nn.Module):
         Each tensor's heads have `head_dim` channels, or only the `rotary_dim` rotated ones. With
         `norm` or `norm_weight`, the norm that the config describes runs too. `length`, the greatest
         position plus one, matters to dynamic and longrope scaling, and by default follows from the
-        positions. `inverse` undoes the rotation and its `scale`.
+        positions. `inverse` undoes the rotation, its `scale` and `hadamard`.
         """
         if not tensors or not isinstance(tensors[0], Tensor):
             raise TypeError("Rope takes one to six tensors, then keyword options")
@@ -220,6 +227,7 @@ class Rope(torch.nn.Module):
         }
         if inverse:
             own["conjugate"] = True
+            options["hadamard"] = reversed_hadamard(options.get("hadamard"))
         for name in options:
             if name in own and options[name] is not None:
                 raise TypeError(

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include "base/axes.hpp"
 #include "base/dtype.hpp"
@@ -97,20 +98,24 @@ void Reference::transform(std::int64_t sample, std::int64_t token) {
   find_matrices();
   const Operation& operation = problem_.operation;
   const bool rotates_first = operation.norm_after != operation.backward;
+  const Hadamard hadamard = task_.spec.hadamard;
+  if (hadamard == Hadamard::before) apply_hadamard();
   if (rotates_first) rotate(row_, false);
   if (task_.normalise) operation.backward ? backpropagate_norm() : normalise();
   if (!rotates_first) rotate(row_, false);
+  if (hadamard == Hadamard::after) apply_hadamard();
 
   const TableKind kind = problem_.table.kind;
   const bool takes_sine = kind == TableKind::angles || kind == TableKind::frequencies;
-  double tolerance = takes_sine || task_.normalise ? 0x1p-19 : 0x1p-21;
+  const bool many_steps = takes_sine || task_.normalise || hadamard != Hadamard::none;
+  double tolerance = many_steps ? 0x1p-19 : 0x1p-21;
   if (operation.rounding == Rounding::stepwise) {
     // From exact values each step is defined. Otherwise one may fall on the other side of a tie.
     const bool norm_first = task_.normalise && !operation.norm_after;
     const DType step = step_type(task_.input.dtype, kind, problem_.table.dtype);
-    if (takes_sine || task_.normalise || summed_ != 1) {
+    if (takes_sine || task_.normalise || summed_ != 1 || hadamard == Hadamard::before) {
       tolerance += 3 * unit_in_last_place(norm_first ? task_.input.dtype : step, 1.0);
-    } else if (!kScaledTypes.has(task_.output.dtype)) {
+    } else if (!many_steps && !kScaledTypes.has(task_.output.dtype)) {
       tolerance = 0.0;
     }
   }
@@ -120,7 +125,7 @@ void Reference::transform(std::int64_t sample, std::int64_t token) {
 const char* Reference::kept(std::int64_t head, std::int64_t channel) const {
   if (rotated_ && task_.spec.channels.rotates(channel)) return nullptr;
   if (task_.normalise || task_.spec.channels.reorders()) return nullptr;
-  if (task_.rotate && task_.spec.changes_all_channels()) return nullptr;
+  if (!task_.only_copies() && task_.spec.changes_all_channels()) return nullptr;
   if (summed_ != 1 || task_.input.dtype != task_.output.dtype) return nullptr;
   return task_.input.head(sample_, token_, head / repeats_) + channel * task_.input.channel_stride;
 }
@@ -237,6 +242,20 @@ void Reference::rotate(std::vector<Exact>& values, bool back) const {
       const double magnitude = (x0.slack + x1.slack) * size;
       window[d0] = {combine(m[0], x0.value, m[1], x1.value), magnitude};
       window[d1] = {combine(m[2], x0.value, m[3], x1.value), magnitude};
+    }
+  }
+}
+
+void Reference::apply_hadamard() {
+  const double half_root = std::sqrt(0.5);
+  for (std::size_t bit = 1; std::cmp_less(bit, head_dim_); bit *= 2) {
+    for (std::size_t i = 0; i < row_.size(); ++i) {
+      if ((i & bit) != 0) continue;
+      const Exact low = row_[i];
+      const Exact high = row_[i + bit];
+      const double magnitude = (low.slack + high.slack) * half_root;
+      row_[i] = {(low.value + high.value) * half_root, magnitude};
+      row_[i + bit] = {(low.value - high.value) * half_root, magnitude};
     }
   }
 }

@@ -80,6 +80,7 @@ class Reference {
   void find_matrices();
   /// With `back`, by the transposed matrices from the output's channels to the input's.
   void rotate(std::vector<Exact>& values, bool back) const;
+  void apply_hadamard();
   void backpropagate_norm();
 
   const Problem& problem_;

@@ -146,9 +146,9 @@ bool suits(const Problem& problem, const Task& task) {
   others[kernel::kWeight] = others[kernel::kBias] = std::nullopt;
   return dense(task.input) && dense(task.output) && !kScaledTypes.has(task.output.dtype) &&
          !problem.operation.page_table && !task.write_back &&
-         task.output.heads >= task.input.heads && task.input.heads > 0 &&
-         others == decltype(others){} && task.input.batch == problem.batch &&
-         step_of(problem, task) != DType::fp64;
+         task.spec.hadamard == Hadamard::none && task.output.heads >= task.input.heads &&
+         task.input.heads > 0 && others == decltype(others){} &&
+         task.input.batch == problem.batch && step_of(problem, task) != DType::fp64;
 }
 
 /// `turns` must have room for one more, so that earlier ones stay where they are.

@@ -40,9 +40,7 @@ Plan make_plan(const Problem& problem);
 
 /// The heads that threads work on: of input and output the fewer, and none for a copy in place.
 inline std::int64_t working_heads(const Task& task) {
-  return task.in_place && !task.rotate && !task.normalise
-             ? 0
-             : std::min(task.input.heads, task.output.heads);
+  return task.in_place && task.only_copies() ? 0 : std::min(task.input.heads, task.output.heads);
 }
 
 /// Bytes of the tensors that are read plus written. Tables are not counted.

@@ -1,3 +1,4 @@
+#include <bit>
 #include <cmath>
 
 #include "base/fail.hpp"
@@ -96,6 +97,17 @@ void settle_types(Problem& problem) {
   }
 }
 
+void resolve_hadamard(const Call& call, std::size_t index, Task& task) {
+  task.spec.hadamard = call.tensors[index].hadamard;
+  if (task.spec.hadamard == Hadamard::none) return;
+  if (!std::has_single_bit(task.spec.channels.head_dim)) {
+    refuse("{} has head_dim {}, but hadamard needs a power of two", operand_name(index, "input"),
+           task.head_dim());
+  }
+  if (task.spec.hadamard == Hadamard::before && call.norm.scope != NormScope::none)
+    refuse("hadamard is 'before', which excludes a norm; make a call for each");
+}
+
 }  // namespace
 
 void resolve_treatment(const Call& call, std::size_t index, Task& task) {
@@ -105,8 +117,9 @@ void resolve_treatment(const Call& call, std::size_t index, Task& task) {
     refuse("{} is set, but the call has no norm", operand_name(index, "normalise"));
   task.normalise = has_norm && operand.normalise.value_or(operand.rotate);
   task.rotate = operand.rotate && !only_normalises(call);
+  resolve_hadamard(call, index, task);
   // A mere copy has the facts of its neighbours, so that it adds no variant.
-  task.spec.norm = task.normalise || !task.rotate ? call.norm.scope : NormScope::none;
+  task.spec.norm = task.normalise || task.only_copies() ? call.norm.scope : NormScope::none;
   if (task.normalise && call.norm.scope == NormScope::across_heads &&
       task.input.heads > kMaxHeadsUnderOneNorm) {
     refuse("{} has {} heads, but a norm across heads takes at most {}",

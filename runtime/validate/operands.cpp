@@ -160,7 +160,7 @@ void resolve_write_back(const Call& call, std::size_t index, Problem& problem) {
     if (wrong) refuse("{} is set, but {}", operand_name(index, "write_back"), reason);
   };
   refuse_if(task.in_place, "the output is the input");
-  refuse_if(!task.rotate && !task.normalise, "the tensor is only copied");
+  refuse_if(task.only_copies(), "the tensor is only copied");
   refuse_if(task.input.heads != task.output.heads, "the output has other heads");
   refuse_if(Channels{.pairing = call.pairing}.reorders(), "this pairing moves channels");
   refuse_if(call.scaling.span == ScaleSpan::sequence, "scales over sequences read the input twice");

@@ -75,7 +75,10 @@ Problem resolve_backward(const Call& forward, const Gradients& gradients, const 
   resolve_gradients(forward, gradients, arguments, problem);
   resolve_rotation(forward, arguments, problem);
   problem.operation.conjugate = !forward.conjugate && !only_normalises(forward);
-  for (Task& task : problem.tasks) task.spec.channels = task.spec.channels.reversed();
+  for (Task& task : problem.tasks) {
+    task.spec.channels = task.spec.channels.reversed();
+    task.spec.hadamard = reversed(task.spec.hadamard);
+  }
   resolve_workspace(workspace, arguments, problem);
   arguments.check_memory();
   check_visible_positions(problem);

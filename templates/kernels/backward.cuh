@@ -5,7 +5,7 @@
 // ---- The kernels. With u the gradient of the norm's result, z its input (less the mean, under a
 // LayerNorm) and r = 1 / rms(z):
 //   dz = r (u w - z r^2 mean(u w z) [- mean(u w)])     dw = sum of u z r     db = sum of u
-// The rotation, transposed, lies before that or after it.
+// The rotation, transposed, lies before that or after it. A Hadamard transform comes first.
 
 // The schedule, at the end, finds each thread's jobs and calls `process`.
 template <int kFacts> DEVICE void run(const Params& p, const WalkParams& walk);
@@ -17,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
   check_indices(p);
 }
 
+#include "stages/hadamard.cuh"
 #include "stages/norm.cuh"
 #include "stages/rotate.cuh"
 #include "stages/store.cuh"
@@ -30,7 +31,10 @@ template <class T> struct Terms {
   Tile<typename T::Weight> w;
   Rotation rotation;
 
-  DEVICE Values u(int j) const { return kNormAfter ? g[j] : rotate(job, rotation, j, g[j]); }
+  DEVICE Values u(int j) const {
+    const Values given = hadamard_before(job, g[j]);
+    return kNormAfter ? given : rotate(job, rotation, j, given);
+  }
 
   DEVICE Values normed(int j) const {
     return kNormAfter ? rotate<true>(job, rotation, j, x[j]) : x[j];
@@ -69,7 +73,7 @@ DEVICE void backpropagate(const Job<T>& job, Team& team, Walker& walker) {
   const auto weight = find_weights(job, kept.w);
   const auto store_head = find_store(job);
   UNROLL(j, kHeads) {
-    if (kTokenTeam && !has_head(job, j)) break;
+    if (kTokenTeam && !T::kHadamardBefore && !has_head(job, j)) break;
     const Sums sums = sums_of(j);
     // A head that is not there has zeros, which must not become NaN in the totals.
     const float r = has_head(job, j) ? find_factor(job, sums.at[0]) : 0.0F;
@@ -99,12 +103,13 @@ DEVICE void process(const Job<T>& job, Team& team, Walker& walker) {
   const Rotation rotation = T::kNormalised ? Rotation{} : find_rotation(job);
   const auto store_head = find_store(job);
   UNROLL(j, kHeads) {
-    if (!has_head(job, j)) break;
-    Values x = tile[j];
+    if (!T::kHadamardBefore && !has_head(job, j)) break;
+    Values x = hadamard_before(job, tile[j]);
     if (rotation.active) x = rotate(job, rotation, j, x);
     if (kReorders && !rotation.active) x = reorder(job, x, !kReadsAdjacent);
     if constexpr (T::kKeepsType) {
-      store_head(j, rotation.active || kReorders ? find_quantiser(job)(j, x) : tile.head[j]);
+      const bool changed = rotation.active || kReorders || T::kHadamardBefore;
+      store_head(j, changed ? find_quantiser(job)(j, x) : tile.head[j]);
     } else {
       store_head(j, find_quantiser(job)(j, x));
     }

@@ -12,29 +12,31 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& team
   if constexpr (kTwoPasses) {
     if (!begin_pass(job)) return;
   }
-  // Each stage first issues the loads that it needs, so that all of them are in flight together.
-  const auto input = load_heads(job);
+  const auto tile = load_input(job);
+  const auto heads = decode(job, tile);
   const auto store = find_store(job);
   const auto quantise = find_quantiser(job);
   if constexpr (T::kOnlyRotates) {
     const auto rotation = find_rotation(job);
     UNROLL(j, kHeads) {
       if (!has_head(job, j)) break;
-      store(j, rotation.active ? quantise(j, rotate(job, rotation, j, input.heads[j]))
-                               : keep(job, input, j, quantise));
+      store(j, rotation.active ? quantise(j, rotate(job, rotation, j, heads[j]))
+                               : keep(job, tile, heads, j, quantise));
     }
   } else {
     const auto weights = load_norm_weights(job);
     const auto rotation = find_rotation(job);
-    const Held<T> held{job, input.tile, rotation};
+    const Held<T> held{job, tile, rotation};
     const auto normalise = find_normaliser(held, weights, team);
     UNROLL(j, kHeads) {
       if (is_past_last_head(job, j)) break;
-      const auto compute = [&](decltype(input.heads[j]) x) {
+      const auto compute = [&](decltype(heads[j]) x) {
+        x = hadamard_before(job, x);
         x = normalise(j, x);  // A norm that follows the rotation includes it.
-        return T::kNormalised && kNormAfter ? x : rotate(job, rotation, j, x);
+        x = T::kNormalised && kNormAfter ? x : rotate(job, rotation, j, x);
+        return hadamard_after(job, x);
       };
-      store(j, quantise_or_keep(job, rotation, input, j, compute, quantise));
+      store(j, quantise_or_keep(job, rotation, tile, heads, j, compute, quantise));
     }
   }
 }
@@ -52,6 +54,7 @@ extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
 #include "stages/heads.cuh"
 #include "stages/norm.cuh"
 #include "stages/rotate.cuh"
+#include "stages/hadamard.cuh"
 #include "stages/store.cuh"
 #include "stages/optional.cuh"
 #include "checks/indices.cuh"

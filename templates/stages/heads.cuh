@@ -28,17 +28,10 @@ DEVICE HeadValues add_members(const Job<T>& job, const Tile<Type>& tile) {
   return sums;
 }
 
-// A thread's heads: the words in memory, and what gives the values of head j.
-template <class T, class Heads> struct Input {
-  Tile<typename T::Input> tile;
-  Heads heads;
-};
-
-template <class T> DEVICE auto load_heads(const Job<T>& job) {
-  const auto tile = load_input(job);
+template <class T, class Type> DEVICE auto decode(const Job<T>& job, const Tile<Type>& tile) {
   if constexpr (kSumHeads) {
-    return Input<T, HeadValues>{tile, add_members(job, tile)};
+    return add_members(job, tile);
   } else {
-    return Input<T, Tile<typename T::Input>>{tile, tile};
+    return tile;
   }
 }

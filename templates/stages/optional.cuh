@@ -4,8 +4,7 @@
 #include "stages/norm.cuh"
 #include "stages/store.cuh"
 
-// ---- Stages that a tensor or a token goes without
-
+// Where a tensor has no norm, these two stand in for its stage.
 template <class T> DEVICE auto load_norm_weights([[maybe_unused]] const Job<T>& job) {
   if constexpr (T::kNormalised) {
     return load_weights(job);
@@ -26,7 +25,7 @@ DEVICE auto find_normaliser(const Held<T>& held, const Weights& weights, Team& t
 
 // Threads that shuffle must stay together, so they go on to heads that only some of them have.
 template <class T> DEVICE bool is_past_last_head(const Job<T>& job, int j) {
-  if constexpr (T::kFindsScales) {
+  if constexpr (T::kShufflesResults) {
     return is_beyond_tensor(job, j);
   } else {
     if constexpr (kHeadTeam) {
@@ -40,14 +39,15 @@ template <class T> DEVICE bool is_past_last_head(const Job<T>& job, int j) {
 
 // The output of a head that is only copied. In the same type it keeps its bits, NaN payloads too.
 template <class T, class Heads, class Quantise>
-DEVICE auto keep(const Job<T>& job, const Input<T, Heads>& input, int j, const Quantise& quantise) {
+DEVICE auto keep(const Job<T>& job, const Tile<typename T::Input>& tile, const Heads& heads, int j,
+                 const Quantise& quantise) {
   if constexpr (kReorders) {
-    return quantise(j, reorder(job, input.heads[j], !kReadsAdjacent));
+    return quantise(j, reorder(job, heads[j], !kReadsAdjacent));
   } else {
     if constexpr (T::kKeepsType) {
-      if (!kSumHeads || job.tensor.fan == 1) return input.tile.head[j];
+      if (!kSumHeads || job.tensor.fan == 1) return tile.head[j];
     }
-    return quantise(j, input.heads[j]);
+    return quantise(j, heads[j]);
   }
 }
 
@@ -55,22 +55,23 @@ DEVICE auto keep(const Job<T>& job, const Input<T, Heads>& input, int j, const Q
 // copied. A stage that shuffles runs in both cases.
 template <class T, class Heads, class Compute, class Quantise>
 DEVICE auto quantise_or_keep(const Job<T>& job, const Rotation& rotation,
-                             const Input<T, Heads>& input, int j, const Compute& compute,
-                             const Quantise& quantise) {
-  const Values x = input.heads[j];
-  if constexpr (T::kFindsScales) {
+                             const Tile<typename T::Input>& tile, const Heads& heads, int j,
+                             const Compute& compute, const Quantise& quantise) {
+  const Values x = heads[j];
+  if constexpr (T::kShufflesResults) {
+    if (T::kHadamardBefore || T::kHadamardAfter) return quantise(j, compute(x));
     if constexpr (T::kNormalised) {
       const Values computed = compute(x);
-      return quantise(j, job.tensor.normalise ? computed : passed_on(job, input.heads[j]));
+      return quantise(j, job.tensor.normalise ? computed : passed_on(job, heads[j]));
     } else {
       return quantise(j, rotation.active && has_head(job, j) ? compute(x) : passed_on(job, x));
     }
   } else {
     if constexpr (kHeadTeam) {
       const auto computed = pinned(quantise(j, compute(x)));
-      return pinned(job.tensor.normalise ? computed : keep(job, input, j, quantise));
+      return pinned(job.tensor.normalise ? computed : keep(job, tile, heads, j, quantise));
     } else {
-      return job.tensor.normalise ? quantise(j, compute(x)) : keep(job, input, j, quantise);
+      return job.tensor.normalise ? quantise(j, compute(x)) : keep(job, tile, heads, j, quantise);
     }
   }
 }

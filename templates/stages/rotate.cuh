@@ -91,7 +91,8 @@ DEVICE Values rotate(const Job<T>& job, Rotation rotation, int j, Values x) {
     if (kConjugate != kBack) m = {m.a, m.c, m.b, m.d};
     float &x0 = x.at[i * kPairStep], &x1 = x.at[i * kPairStep + kPartnerGap];
     if constexpr (kStepwise) {
-      if (!T::kNormalised || rotation.active) turn_stepwise<typename T::Step>(m, x0, x1);
+      if (!(T::kNormalised || T::kHadamardBefore || T::kHadamardAfter) || rotation.active)
+        turn_stepwise<typename T::Step>(m, x0, x1);
     } else {
       const float y0 = fmaf(m.a, x0, m.b * x1);
       x1 = fmaf(m.d, x1, m.c * x0);

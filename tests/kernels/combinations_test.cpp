@@ -7,6 +7,8 @@
 namespace ropejit::test {
 namespace {
 
+using With = RandomWorkload::With;
+
 class Combinations : public OnDevice {
  protected:
   /// Runs with any knobs, under the watch of the sanitizers, and holds the result to fp64.
@@ -28,16 +30,21 @@ class Combinations : public OnDevice {
     return results;
   }
 
-  /// One quarter of the seeds, so that CTest can run them side by side.
-  void run_random(std::uint32_t quarter) {
-    for (std::uint32_t seed = quarter; seed < count_seeds(); seed += 4) {
+  /// One of `parts` parts of the seeds, so that CTest can run them side by side.
+  void run_random(std::uint32_t part, std::uint32_t parts = 4, With with = With::any) {
+    for (std::uint32_t seed = part; seed < count_seeds(); seed += parts) {
       SCOPED_TRACE(seed);
-      Workload workload = RandomWorkload(seed).workload;
+      Workload workload = RandomWorkload(seed, with).workload;
       const Knobs knobs = knobs_of(seed);
       // Compiling is the slow part, so each kernel sees several sets of data and launch options.
       for (int round = 0; round < 3; ++round, workload.scramble += 1000) {
-        run_and_judge(Sample(workload), knobs, kBlockSizes[(seed + round) % kBlockSizes.size()],
-                      round == 2 ? 1500 : Launches::kMaxThreads);
+        try {
+          run_and_judge(Sample(workload), knobs, kBlockSizes[(seed + round) % kBlockSizes.size()],
+                        round == 2 ? 1500 : Launches::kMaxThreads);
+        } catch (const Error& error) {
+          const bool too_wide = std::strstr(error.what(), "takes at most") != nullptr;
+          if (with == With::any || !too_wide) throw;
+        }
       }
     }
     EXPECT_GT(judged_, 0);
@@ -86,6 +93,8 @@ TEST_P(Combinations, RandomOnesMeetTheBound0) { run_random(0); }
 TEST_P(Combinations, RandomOnesMeetTheBound1) { run_random(1); }
 TEST_P(Combinations, RandomOnesMeetTheBound2) { run_random(2); }
 TEST_P(Combinations, RandomOnesMeetTheBound3) { run_random(3); }
+TEST_P(Combinations, RandomOnesWithHadamardMeetTheBound0) { run_random(0, 2, With::hadamard); }
+TEST_P(Combinations, RandomOnesWithHadamardMeetTheBound1) { run_random(1, 2, With::hadamard); }
 
 TEST_P(Combinations, NamedWorkloadsRunTheKernelThatTheyName) {
   for (Workload workload : named_workloads()) {

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "base/axes.hpp"
@@ -26,7 +27,10 @@ inline Knobs knobs_of(std::uint32_t seed) {
 /// A small workload with every option drawn at random.
 class RandomWorkload {
  public:
-  explicit RandomWorkload(std::uint32_t seed) : random_(seed) {
+  /// Stages that few of the usual draws could have. Their heads may be too wide for a warp.
+  enum class With : std::uint8_t { any, hadamard };
+
+  explicit RandomWorkload(std::uint32_t seed, With with = With::any) : random_(seed), with_(with) {
     workload.scramble = seed + 1;
     draw_channels();
     draw_positions();
@@ -39,6 +43,7 @@ class RandomWorkload {
     if (seed % 3 != 0) draw_stages();
     random_.seed(seed + (1U << 31));
     if (seed % 5 >= 3) draw_serving();
+    if (with == With::hadamard) draw_hadamard();
   }
 
   Workload workload;
@@ -54,12 +59,18 @@ class RandomWorkload {
   void draw_channels() {
     channels_.head_dim =
         any<std::uint16_t>({2, 5, 16, 32, 46, 64, 64, 72, 80, 96, 128, 128, 128, 192, 512, 1024});
+    if (with_ == With::hadamard)
+      channels_.head_dim = any<std::uint16_t>({2, 8, 32, 64, 64, 128, 128, 256});
     channels_.rotary_dim = channels_.head_dim / 2 * 2;
     if (one_in(3)) {
       const int unit = channels_.head_dim % 16 == 0 && !one_in(3) ? 16 : 2;
       channels_.rotary_dim = unit * (1 + below(channels_.head_dim / unit));
       channels_.rotary_offset = any({0, channels_.head_dim - channels_.rotary_dim,
                                      below(channels_.head_dim - channels_.rotary_dim + 1)});
+    }
+    if (with_ == With::hadamard && channels_.head_dim > 2 && one_in(3)) {
+      channels_.rotary_dim = channels_.head_dim / 2;
+      channels_.rotary_offset = below(2) * channels_.rotary_dim;
     }
     channels_.pairing = any({Pairing::half_split, Pairing::interleaved});
     op_.conjugate = one_in(2);
@@ -243,7 +254,18 @@ class RandomWorkload {
       op_.tensors[i].scale_blocks = std::gcd<int>(wanted, op_.tensors[i].channels.head_dim);
   }
 
+  void draw_hadamard() {
+    const bool before = norm_ == NormScope::none ? one_in(3) : op_.backward;
+    const std::size_t count = workload.heads.size() > 1 && one_in(3) ? 1 : kMaxTensors;
+    for (TensorSpec& tensor : std::span(op_.tensors).first(count)) {
+      if (std::has_single_bit(tensor.channels.head_dim))
+        tensor.hadamard = before ? Hadamard::before : Hadamard::after;
+    }
+    op_.width = widest_access(op_);
+  }
+
   std::mt19937 random_;
+  With with_;
   Channels channels_;
   NormScope norm_ = NormScope::none;
   Operation& op_ = workload.operation;

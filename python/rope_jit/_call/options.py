@@ -10,6 +10,7 @@ Tensors = tuple[Tensor, ...]
 OptionalTensors = list[Tensor | None]
 AnyOptions = Mapping[str, Any]
 _Scope = Literal["per_head", "across_heads"]
+_Hadamard = bool | Literal["before"]
 _Pairing = Literal[
     "half", "interleaved", "half_by_axis", "interleaved_to_half", "half_to_interleaved"
 ]
@@ -60,6 +61,8 @@ class Options(TypedDict, total=False):
     norm_eps: float | None
     norm_offset: float | None
 
+    hadamard: _Hadamard | Sequence[_Hadamard | None] | None
+
     inplace: bool | None
     out: Tensor | Sequence[Tensor | None] | None
     out_dtype: torch.dtype | Sequence[torch.dtype | None] | None
@@ -90,7 +93,7 @@ SCALED_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 VECTORS = ("norm_weight", "norm_bias")
 # What a backward is not told, or like the vectors is told in another way.
 FORWARD_ONLY = (*DESTINATION, *NEW_OUTPUT, "out_scale", "dynamic_scale", *VECTORS)
-_GEOMETRY = ("rotary_dim", "rotary_offset", "token_offset")
+_BY_TENSOR = ("rotary_dim", "rotary_offset", "token_offset", "hadamard")
 
 
 def without(options: AnyOptions, *names: str) -> dict[str, Any]:
@@ -144,6 +147,23 @@ def scopes(options: AnyOptions, count: int) -> list[Any]:
     return [norm if rotates else None for rotates in rotated(options, count)]
 
 
+def hadamards(options: AnyOptions, count: int) -> list[Any]:
+    """Return each operand's `hadamard`. A single one is meant for those that rotate."""
+    given = options.get("hadamard")
+    if isinstance(given, (tuple, list)):
+        return for_each(options, "hadamard", count)
+    return [given if rotates else None for rotates in rotated(options, count)]
+
+
+def reversed_hadamard(given: Any) -> Any:
+    """Return the `hadamard` of the call that undoes one with `given`."""
+    if isinstance(given, (tuple, list)):
+        return [reversed_hadamard(own) for own in given]
+    if isinstance(given, str):
+        return True if given == "before" else given
+    return "before" if flag(given, "hadamard") else None
+
+
 def norm_vectors(options: AnyOptions, count: int) -> OptionalTensors:
     """Return each operand's weight, and then, if any is given, each one's bias."""
     vectors: OptionalTensors = []
@@ -158,7 +178,7 @@ def norm_vectors(options: AnyOptions, count: int) -> OptionalTensors:
 
 def are_alike(tensors: Sequence[Tensor], options: AnyOptions) -> bool:
     """Tell whether the options mean the same for some of the tensors as for all."""
-    if any(isinstance(options.get(name), (tuple, list)) for name in _GEOMETRY):
+    if any(isinstance(options.get(name), (tuple, list)) for name in _BY_TENSOR):
         return False
     return options.get("head_dim") is not None or all(
         x.shape[-1] == tensors[0].shape[-1] for x in tensors

@@ -14,6 +14,7 @@ from rope_jit._call.options import (
     count_operands,
     flag,
     for_each,
+    hadamards,
     norm_vectors,
     rotated,
     scopes,
@@ -40,17 +41,20 @@ def evaluate(tensors: Tensors, outputs: Tensors, options: AnyOptions) -> Tensors
 
     count, results = count_operands(tensors, options), []
     vectors, after = norm_vectors(options, count) + [None] * count, options.get("norm_after")
+    transforms = hadamards(options, count)
     stages = zip(values, _rotations(values, options), scopes(options, count), strict=True)
     for index, (given, rotation, scope) in enumerate(stages):
         x, out = given, outputs[index % len(outputs)]
         heads = x.shape[2] if fused is not None else count_heads(out, options)
         if heads < x.shape[2]:
             x = _split(x.float(), 2, heads, None).sum(3)
+        x = _hadamard(x) if transforms[index] == "before" else x
         if rotation is not None and flag(after, "norm_after"):
             x, rotation = rotation.turn(x, given.dtype), None
         if scope is not None:
             x = normalise(x, scope, vectors[index], vectors[count + index], options)
         x = x if rotation is None else rotation.turn(x, given.dtype)
+        x = _hadamard(x) if transforms[index] and transforms[index] != "before" else x
         results.append(x.repeat_interleave(heads // x.shape[2], 2) if heads > x.shape[2] else x)
     if len(results) > len(outputs):
         joined = [results[index :: len(outputs)] for index in range(len(outputs))]
@@ -84,6 +88,15 @@ def _rotations(values: list[Tensor], options: AnyOptions) -> list["_Rotation | N
         shared = None if apart else found[chosen[0]]
         found[index] = shared or _Rotation(own, values[index], widths[index] // 2 or None)
     return found
+
+
+def _hadamard(x: Tensor) -> Tensor:
+    """Return the transform in fp32. Autocast would round a matrix product, so this has none."""
+    x = x.float() * x.shape[-1] ** -0.5
+    for _ in range(int(x.shape[-1]).bit_length() - 1):
+        even, odd = x[..., ::2], x[..., 1::2]
+        x = torch.cat([even + odd, even - odd], -1)
+    return x
 
 
 def _canonical(x: Tensor, layout: str | None) -> Tensor:

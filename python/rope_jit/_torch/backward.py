@@ -16,6 +16,7 @@ from rope_jit._call.options import (
     Tensors,
     are_alike,
     count_operands,
+    reversed_hadamard,
     rotated,
     without,
 )
@@ -153,6 +154,8 @@ def _transpose(
     options["conjugate"] = not options.get("conjugate")
     if options.get("pairing") in _REVERSED:
         options["pairing"] = _REVERSED[options["pairing"]]
+    if "hadamard" in options:
+        options["hadamard"] = reversed_hadamard(options["hadamard"])
     if changed is None and all(wanted):
         return run(grads, options)
     alike = are_alike(grads, options)

@@ -60,6 +60,8 @@ def _apply(overload: str, *arguments: Any) -> Any:
     )
     # Inductor would not round where the formula does.
     fusable = fusable and options.get("rounding") != "stepwise"
+    # Nor would it make one kernel of a Hadamard transform.
+    fusable = fusable and not options.get("hadamard")
     if fusable and all(_is_few(x, options) for x in tensors):
         outputs = operators.check_shapes(tensors, options)
         if all(y.dtype not in SCALED_TYPES for y in outputs):

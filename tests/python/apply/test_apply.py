@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_jit
 from rope_jit import apply
-from rope_jit._call.options import Options
 from support.oracle import (
     angle_table,
     assert_within_bound,
@@ -78,10 +77,12 @@ def test_new_outputs_follow_the_inputs_memory_order_or_out_layout():
     assert y.permute(2, 0, 1, 3).is_contiguous()
 
 
-def test_the_extension_knows_exactly_the_typed_options():
-    with pytest.raises(TypeError, match="no option 'interleave'") as error:
-        apply(sample()[0], table=TABLE, interleave=True)
-    assert set(str(error.value).partition("it has ")[2].split(", ")) == set(Options.__annotations__)
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("interleave", "interleaved"), ("position_ids", "positions")]
+)
+def test_a_misspelt_option_suggests_the_nearest(typed, meant):
+    with pytest.raises(TypeError, match=rf"no option '{typed}'; did you mean '{meant}'\?$"):
+        apply(sample()[0], table=TABLE, **{typed: True})
 
 
 IDS = torch.zeros(8, dtype=torch.int64)

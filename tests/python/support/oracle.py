@@ -97,6 +97,13 @@ def rms_norm(x, weight=1.0, dims=(-1,), eps=1e-6):
     return x * (x.square().mean(dims, keepdim=True) + eps).rsqrt() * weight
 
 
+def hadamard(x):
+    """By Sylvester's matrix, whose entry (i, j) is -1 where i and j share an odd number of bits."""
+    size = x.shape[-1]
+    signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
+    return x @ torch.tensor(signs, dtype=x.dtype, device=x.device) / math.sqrt(size)
+
+
 def assert_within_bound(actual, expected, slack=TABLE_SLACK):
     """Half a unit in the last place, plus slack times a bound on |x0| + |x1| in that head."""
     assert actual.shape == expected.shape

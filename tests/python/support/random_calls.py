@@ -162,4 +162,5 @@ def changes(call):
         "scale_floor": 0.5,
         "scale_pow2": True,
         "write_back": True,
+        "hadamard": True,
     }
