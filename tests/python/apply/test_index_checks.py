@@ -6,6 +6,7 @@ import torch
 from rope_jit import apply
 from rope_jit.compat import flash_attn, transformers
 from support.oracle import angle_table, assert_within_bound, per_channel, rotate
+from support.versions import not_on_oldest
 
 # Four tokens, a table of six rows, and a cache of three pages of two rows.
 MISSES = [
@@ -49,6 +50,7 @@ def test_the_formula_stops_too(indices):
         apply(x, **options)
 
 
+@not_on_oldest("cannot assert within a vmap")
 def test_indices_that_differ_within_a_vmap_are_checked():
     x, angles = torch.ones(4, 1, 4), angle_table(6, 2)
     rope = torch.vmap(lambda bounds: apply(x, angles=angles, cu_seqlens=bounds))

@@ -9,6 +9,7 @@ import rope_jit
 from support.models import calls
 from support.small_models import MODELS, build, counted
 from support.stand_ins import Calls, swap
+from support.versions import when_compiled
 
 
 def assert_same_bits(actual, expected):
@@ -163,7 +164,8 @@ def test_an_exact_model_still_compiles_and_trains():
     expected = torch.autograd.grad(caller(x, *tables), x, x.detach())
     rope_jit.patch(caller, exact=True)
     torch._dynamo.reset()
-    for each in (torch.compile(caller, fullgraph=True, backend="eager"), caller):
+    compiled = torch.compile(caller, fullgraph=True, backend="eager")
+    for each, launches in ((compiled, when_compiled(2)), (caller, 2)):
         before = calls("cpu")
         torch.testing.assert_close(torch.autograd.grad(each(x, *tables), x, x.detach()), expected)
-        assert calls("cpu") == before + 2
+        assert calls("cpu") == before + launches

@@ -12,6 +12,7 @@ import torch
 import rope_jit
 from support.models import calls
 from support.small_models import MODELS, assert_same, build, counted, gradients
+from support.versions import IS_OLDEST, not_on_oldest, when_compiled
 
 transformers = pytest.importorskip("transformers")
 
@@ -87,6 +88,8 @@ def test_lora_trains_the_same(name, device):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "wan", "flux", "cogvideox", "hunyuan"])
 def test_compiles_whole(name, grad, device):
     model, inputs = build(name, device)
+    if IS_OLDEST and type(model).__module__.startswith("transformers"):
+        pytest.skip("PyTorch 2.6 cannot compile transformers whole")
     expected = model(**inputs)[0]
     expected_gradients = gradients(model, expected)
     rope_jit.patch(model)
@@ -94,15 +97,16 @@ def test_compiles_whole(name, grad, device):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.set_grad_enabled(grad):
         output, launches = counted(compiled, inputs, device)
-    assert_same((output, launches), (expected, MODELS[name][1]))
+    assert_same((output, launches), (expected, when_compiled(MODELS[name][1])))
     if grad:
         assert_same(gradients(model, output), expected_gradients)
 
 
+@not_on_oldest("cannot compile transformers whole")
 def test_one_compiled_graph_serves_every_length():
     model, _ = build("qwen3", "cpu")
     batches = [{"input_ids": torch.randint(32, (2, n)), "use_cache": False} for n in (7, 19, 300)]
-    expected = [(model(**inputs)[0], 2) for inputs in batches]
+    expected = [(model(**inputs)[0], when_compiled(2)) for inputs in batches]
     rope_jit.patch(model)
     torch._dynamo.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager", dynamic=True)

@@ -26,6 +26,7 @@ from support.stand_ins import (
     text_inputs,
     turn,
 )
+from support.versions import COMPILES_PATCHES
 
 
 def check(module, inputs, run=results):
@@ -385,6 +386,7 @@ def test_a_rotation_out_of_reach_is_reported_as_left(cls):
     assert cls.__name__ in rope_jit.patch(cls()).left[""]
 
 
+@pytest.mark.skipif(not COMPILES_PATCHES, reason="a compiled layer runs its own code")
 def test_a_layer_that_is_compiled_beside_an_eager_one_stays_in_the_report():
     layers, inputs = nn.ModuleList([TextAttention(), TextAttention()]), text_inputs()
     report = rope_jit.patch(layers)

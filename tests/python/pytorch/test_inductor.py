@@ -6,6 +6,7 @@ import torch
 from rope_jit import apply, patch
 from rope_jit._internals import dynamo_feeds_inductor
 from support.models import calls
+from support.versions import COMPILES_PATCHES, not_on_oldest
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -46,6 +47,7 @@ def test_an_aotinductor_package_runs_in_a_new_process(device, tmp_path, run_pyth
     )
 
 
+@not_on_oldest("cannot call an operator without a result from C++")
 def test_a_cpp_wrapper_runs_the_operator(device):
     inputs = layer_inputs(device, 300)
     compiled = torch.compile(Layer(), fullgraph=True, options={"cpp_wrapper": True})
@@ -65,6 +67,7 @@ def test_inductor_does_the_work_of_a_few_tokens_itself(tokens, launches):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.skipif(not COMPILES_PATCHES, reason="only a compiled patch asks")
 def test_only_inductor_is_taken_for_inductor():
     def choose(x):
         return x if dynamo_feeds_inductor() else x.T

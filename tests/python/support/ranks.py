@@ -16,6 +16,7 @@ from rope_jit import apply
 from support import stand_ins
 from support.models import calls
 from support.small_models import decoder
+from support.versions import IS_OLDEST
 
 B, S, H, D = 4, 7, 4, 12  # The tokens do not divide evenly.
 BATCH, TOKENS, HEADS, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
@@ -99,7 +100,7 @@ def check_sharded_options(mesh):
         ("batch, tokens or heads", type(part).from_local(x, mesh, (Partial(), WHOLE)), {}),
         ("make it a DTensor", part, {"angles": angles.clone().requires_grad_()}),
         ("replicate it", by_heads, {"angles": rows}),
-        ("offset cannot go", part, {"angles": rows, "offset": 1}),
+        ("offset cannot be given", part, {"angles": rows, "offset": 1}),
         ("must be DTensors", x, {"angles": rows}),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -153,12 +154,10 @@ def main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=4)
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
     torch.manual_seed(0)
-    for check in (
-        check_calls,
-        check_empty_shards,
-        check_sharded_options,
-        check_models,
-        check_a_patched_layer_on_dtensors,
-    ):
-        check(mesh)
+    check_calls(mesh)
+    check_empty_shards(mesh)
+    check_sharded_options(mesh)
+    if not IS_OLDEST:  # Its `fully_shard` needs a GPU.
+        check_models(mesh)
+    check_a_patched_layer_on_dtensors(mesh)
     dist.destroy_process_group()
