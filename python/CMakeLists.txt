@@ -3,7 +3,7 @@ if(SKBUILD_SABI_COMPONENT)
 endif()
 nanobind_add_module(ropejit_python ${abi} NOMINSIZE NB_DOMAIN ropejit NB_SUPPRESS_WARNINGS
   native/capsules.cpp native/keywords.cpp native/models.cpp native/module.cpp native/outputs.cpp
-  native/pytorch.cpp)
+  native/prepared.cpp native/pytorch.cpp native/sites.cpp)
 target_include_directories(ropejit_python SYSTEM PRIVATE ${ROPEJIT_DLPACK_INCLUDE})
 target_link_libraries(ropejit_python PRIVATE ropejit_engine)
 set_target_properties(ropejit_python PROPERTIES

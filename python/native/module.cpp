@@ -7,6 +7,8 @@
 #include "python/native/capsules.hpp"
 #include "python/native/models.hpp"
 #include "python/native/outputs.hpp"
+#include "python/native/prepared.hpp"
+#include "python/native/sites.hpp"
 #include "request/translate.hpp"
 #include "ropejit/ropejit.hpp"
 #include "runtime/engine.hpp"
@@ -120,6 +122,12 @@ void check_values(const nb::tuple& tensors, const nb::tuple& outputs, const nb::
   engine.check_values(problem, stream);
 }
 
+Prepared prepare(const nb::tuple& tensors, const nb::tuple& outputs, const nb::dict& options,
+                 const nb::tuple& input_owners, const nb::tuple& output_owners, nb::handle describe) {
+  const Call call = translate(Keywords(pytorch(), options, {describe}), tensors.ptr(), outputs.ptr());
+  return {pytorch(), call, input_owners, output_owners, {describe}};
+}
+
 nb::tuple read_statistics() {
   const Statistics counts = the_engine != nullptr ? the_engine->statistics() : Statistics{};
   return nb::make_tuple(counts.launches, counts.host_calls, counts.compiles, counts.cache_hits,
@@ -175,12 +183,28 @@ void bind_engine(nb::module_& module) {
   });
   module.def("validate", validate);
   module.def("check_values", check_values);
-  module.def("fingerprint", [](const nb::tuple& values, nb::handle describe) {
-    return pytorch().fingerprint(values, describe);
-  });
   module.def("inspect_capsule", inspect_capsule);
   module.def("words", list_words);
   module.def("statistics", read_statistics);
+}
+
+void bind_patch(nb::module_& module) {
+  module.def("prepare", prepare);
+  nb::class_<Prepared>(module, "Prepared")
+      .def("run", [](const Prepared& call, const nb::args& inputs) {
+        return call.run(shared_engine(), inputs);
+      });
+  module.def("has_hooks", [](nb::handle each) { return pytorch().has_hooks(each); });
+  const auto any = nb::arg().none();
+  nb::class_<Sites>(module, "Sites")
+      .def("__init__",
+           [](Sites* sites, nb::handle lazy, nb::handle family, nb::handle describe) {
+             new (sites) Sites(pytorch, lazy, family, describe);
+           })
+      .def("key_of", &Sites::key_of)
+      .def("recall", &Sites::recall, any, any, any, any)
+      .def("call", &Sites::call, any, any, any, any, any)
+      .def("view", &Sites::view);
 }
 
 }  // namespace
@@ -190,5 +214,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   // What the_pytorch holds lives until the process ends, by design.
   nanobind::set_leak_warnings(false);
   ropejit::python::bind_engine(module);
+  ropejit::python::bind_patch(module);
   bind_models(module);
 }

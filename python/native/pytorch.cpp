@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <utility>
 
@@ -82,6 +83,7 @@ PyTorch::PyTorch(nb::handle hooks) : hooks_(nb::borrow(hooks)) {
   tensor_type_ = torch.attr("Tensor");
   parameter_type_ = torch.attr("nn").attr("Parameter");
   empty_like_ = torch.attr("empty_like");
+  new_empty_strided_ = tensor_type_.attr("new_empty_strided");
   const nb::object quick = hook("quick_allocator")();
   quick_allocator_ = nb::borrow(item_of(quick, 0));
   current_gpu_ = nb::borrow(item_of(quick, 1));
@@ -93,6 +95,10 @@ PyTorch::PyTorch(nb::handle hooks) : hooks_(nb::borrow(hooks)) {
   is_neg_ = tensor_type_.attr("is_neg");
   is_contiguous_ = tensor_type_.attr("is_contiguous");
   interceptors_ = hook("INTERCEPTORS");
+  const nb::object hooks_of_modules = hook("MODULE_HOOKS");
+  hook_names_ = nb::borrow(item_of(hooks_of_modules, 0));
+  global_hook_holder_ = nb::borrow(item_of(hooks_of_modules, 1));
+  global_hook_names_ = nb::borrow(item_of(hooks_of_modules, 2));
   const nb::object level = hook("DUAL_LEVEL");
   level_holder_ = nb::borrow(item_of(level, 0));
   level_name_ = nb::borrow(item_of(level, 1));
@@ -104,14 +110,26 @@ bool PyTorch::is_tensor(nb::handle value) const {
   return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
 }
 
-bool PyTorch::is_plain(const nb::tuple& tensors, const Request& request) const {
+bool PyTorch::is_observed() const {
   for (std::size_t index = 0; index < length_of(interceptors_); ++index) {
-    if (ask(item_of(interceptors_, index))) return false;
+    if (ask(item_of(interceptors_, index))) return true;
   }
   const nb::object level = checked(PyObject_GetAttr(level_holder_.ptr(), level_name_.ptr()));
-  if (PyLong_AsLong(level.ptr()) >= 0) return false;
+  return PyLong_AsLong(level.ptr()) >= 0;
+}
 
-  const bool grad_enabled = ask(is_grad_enabled_);
+bool PyTorch::are_plain(const nb::tuple& tensors) const {
+  if (is_observed()) return false;
+  const bool grad_enabled = is_grad_enabled();
+  return every_item(tensors, [&](nb::handle value) {
+    return is_exact_tensor(value) && is_plain_data(value, grad_enabled) &&
+           !is_true(call_with(is_conj_, value));
+  });
+}
+
+bool PyTorch::is_plain(const nb::tuple& tensors, const Request& request) const {
+  if (is_observed()) return false;
+  const bool grad_enabled = is_grad_enabled();
   const auto plain_data = [&](nb::handle value) { return is_plain_data(value, grad_enabled); };
   const auto plain_index = [&](nb::handle value) { return is_plain_index(value); };
   if (!every_item(tensors, plain_data)) return false;
@@ -213,7 +231,7 @@ nb::object PyTorch::empty_like(nb::handle tensor, nb::handle dtype) const {
 }
 
 nb::object PyTorch::quick_empty_like(nb::handle tensor, nb::handle dtype) const {
-  if (exchange_ == nullptr || quick_allocator_.is_none() || !is_exact_tensor(tensor)) return {};
+  if (exchange_ == nullptr || !is_exact_tensor(tensor)) return {};
   if (dtype.is_valid() && !dtype.type().is(dtype_type_)) return {};
   DLTensor view{};
   if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
@@ -221,12 +239,7 @@ nb::object PyTorch::quick_empty_like(nb::handle tensor, nb::handle dtype) const 
     return {};
   }
   if (view.device.device_type != kDLCUDA || view.data == nullptr) return {};
-  // With no function to ask, the process has a single GPU.
-  if (!current_gpu_.is_none() &&
-      PyLong_AsLong(checked(PyObject_CallNoArgs(current_gpu_.ptr())).ptr()) !=
-          view.device.device_id) {
-    return {};
-  }
+  if (!allocates_quickly(view.device.device_id)) return {};
 
   const nb::object shape = checked(PyTuple_New(view.ndim));
   const nb::object strides = checked(PyTuple_New(view.ndim));
@@ -239,7 +252,26 @@ nb::object PyTorch::quick_empty_like(nb::handle tensor, nb::handle dtype) const 
   const nb::object type = dtype.is_valid()
                               ? nb::borrow(dtype)
                               : checked(PyObject_GetAttr(tensor.ptr(), dtype_name_.ptr()));
-  const std::array arguments{shape.ptr(), strides.ptr(), type.ptr()};
+  return allocate_quickly({shape, strides, type});
+}
+
+nb::object PyTorch::allocate(const NewTensor& wanted, nb::handle beside, int device) const {
+  if (allocates_quickly(device)) return allocate_quickly(wanted);
+  const std::array arguments{beside.ptr(), wanted.shape.ptr(), wanted.strides.ptr(),
+                             wanted.dtype.ptr()};
+  return checked(
+      PyObject_Vectorcall(new_empty_strided_.ptr(), arguments.data(), 3, dtype_keyword_.ptr()));
+}
+
+bool PyTorch::allocates_quickly(int device) const {
+  if (device == kHost || quick_allocator_.is_none()) return false;
+  // With no function to ask, the process has a single GPU.
+  return current_gpu_.is_none() ||
+         PyLong_AsLong(checked(PyObject_CallNoArgs(current_gpu_.ptr())).ptr()) == device;
+}
+
+nb::object PyTorch::allocate_quickly(const NewTensor& wanted) const {
+  const std::array arguments{wanted.shape.ptr(), wanted.strides.ptr(), wanted.dtype.ptr()};
   return checked(
       PyObject_Vectorcall(quick_allocator_.ptr(), arguments.data(), arguments.size(), nullptr));
 }
@@ -248,32 +280,38 @@ bool PyTorch::is_contiguous(nb::handle tensor) const {
   return is_true(call_with(is_contiguous_, tensor));
 }
 
-nb::object PyTorch::fingerprint(const nb::tuple& values, nb::handle describe) const {
-  nb::object key = checked(PyTuple_New(Py_SIZE(values.ptr())));
-  for (std::size_t index = 0; index < length_of(values); ++index) {
-    const nb::handle value = item_of(values, index);
-    DLTensor view{};
-    if (exchange_ == nullptr || !is_exact_tensor(value) ||
-        exchange_->dltensor_from_py_object_no_sync(value.ptr(), &view) != 0 ||
-        static_cast<std::size_t>(view.ndim) > kMostDimensions) {
-      PyErr_Clear();
-      set_item(key, index, call_with(describe, value));
-      continue;
-    }
-    std::array<std::int64_t, 6 + 2 * kMostDimensions> facts{
-        static_cast<std::int64_t>(value.type().is(tensor_type_)),
-        static_cast<std::int64_t>(
-            is_true(checked(PyObject_GetAttr(value.ptr(), requires_grad_name_.ptr())))),
-        view.device.device_type,
-        view.device.device_id,
-        view.dtype.code,
-        view.dtype.bits};
-    auto* end = std::copy_n(view.shape, view.ndim, facts.begin() + 6);
-    end = std::copy_n(view.strides, view.ndim, end);
-    const auto size = static_cast<std::size_t>(end - facts.begin()) * sizeof(std::int64_t);
-    set_item(key, index, nb::bytes(facts.data(), size));
+nb::object PyTorch::fingerprint(nb::handle value) const {
+  DLTensor view{};
+  if (exchange_ == nullptr || !is_exact_tensor(value) ||
+      exchange_->dltensor_from_py_object_no_sync(value.ptr(), &view) != 0 ||
+      static_cast<std::size_t>(view.ndim) > kMostDimensions) {
+    PyErr_Clear();
+    return {};
   }
-  return key;
+  std::array<std::int64_t, 1 + 2 * kMostDimensions> facts{};
+  const std::array<std::uint8_t, sizeof facts[0]> traits{
+      static_cast<std::uint8_t>(value.type().is(tensor_type_)),
+      static_cast<std::uint8_t>(
+          is_true(checked(PyObject_GetAttr(value.ptr(), requires_grad_name_.ptr())))),
+      static_cast<std::uint8_t>(view.device.device_type),
+      static_cast<std::uint8_t>(view.device.device_id),
+      view.dtype.code,
+      view.dtype.bits};
+  facts[0] = std::bit_cast<std::int64_t>(traits);
+  auto* end = std::copy_n(view.shape, view.ndim, facts.begin() + 1);
+  end = std::copy_n(view.strides, view.ndim, end);
+  return nb::bytes(facts.data(), static_cast<std::size_t>(end - facts.begin()) * sizeof facts[0]);
+}
+
+bool PyTorch::is_grad_enabled() const { return ask(is_grad_enabled_); }
+
+bool PyTorch::has_hooks(nb::handle module) const {
+  const auto has_none = [](nb::handle holder, nb::handle names) {
+    return every_item(names, [&](nb::handle name) {
+      return !is_true(checked(PyObject_GetAttr(holder.ptr(), name.ptr())));
+    });
+  };
+  return !has_none(module, hook_names_) || !has_none(global_hook_holder_, global_hook_names_);
 }
 
 void PyTorch::mark_written(const nb::tuple& tensors) const {

@@ -24,6 +24,13 @@ struct Unreadable : Error {
   explicit Unreadable(std::string_view name);
 };
 
+/// The Python objects that say which tensor to allocate.
+struct NewTensor {
+  nb::object shape;
+  nb::object strides;
+  nb::object dtype;
+};
+
 /// PyTorch, reached through Python objects and DLPack so that one build serves every version.
 /// Everything here needs the GIL.
 class PyTorch {
@@ -36,6 +43,8 @@ class PyTorch {
   /// True when neither autograd, a tracer, a mode nor a subclass needs to see the call, and every
   /// tensor's memory holds its values.
   [[nodiscard]] bool is_plain(const nb::tuple& tensors, const Request& request) const;
+  /// The same for a call of these tensors alone.
+  [[nodiscard]] bool are_plain(const nb::tuple& tensors) const;
 
   /// Fills the default-constructed `tensor`. One of no dimensions gets the shape [1].
   void read(nb::handle value, std::string_view name, Access access, Tensor& tensor) const;
@@ -47,11 +56,17 @@ class PyTorch {
   [[nodiscard]] nb::object empty_like(nb::handle tensor, nb::handle dtype) const;
   /// The same at half the cost, for a contiguous tensor on the current GPU. Null for any other.
   [[nodiscard]] nb::object quick_empty_like(nb::handle tensor, nb::handle dtype) const;
+  /// `device` is that of the tensor `beside`.
+  [[nodiscard]] nb::object allocate(const NewTensor& wanted, nb::handle beside, int device) const;
   [[nodiscard]] bool is_contiguous(nb::handle tensor) const;
 
-  /// Returns a key that is equal for two tuples only if their tensors have the same classes, sizes,
-  /// strides, dtypes, devices and `requires_grad`. `describe` gives that of any other item.
-  [[nodiscard]] nb::object fingerprint(const nb::tuple& values, nb::handle describe) const;
+  /// Returns a key that is equal for two tensors only if they have the same class, sizes, strides,
+  /// dtype, device and `requires_grad`. Null for anything but a plain tensor that is quick to read.
+  [[nodiscard]] nb::object fingerprint(nb::handle value) const;
+
+  [[nodiscard]] bool is_grad_enabled() const;
+  /// Tells whether calling a module does more than run its forward.
+  [[nodiscard]] bool has_hooks(nb::handle module) const;
 
   /// Tells autograd that these tensors have new values.
   void mark_written(const nb::tuple& tensors) const;
@@ -59,6 +74,9 @@ class PyTorch {
   [[nodiscard]] nb::object hook(const char* name) const { return hooks_.attr(name); }
 
  private:
+  [[nodiscard]] bool is_observed() const;
+  [[nodiscard]] bool allocates_quickly(int device) const;
+  [[nodiscard]] nb::object allocate_quickly(const NewTensor& wanted) const;
   [[nodiscard]] bool is_exact_tensor(nb::handle value) const;
   [[nodiscard]] bool is_plain_index(nb::handle value) const;
   [[nodiscard]] bool is_plain_data(nb::handle value, bool grad_enabled) const;
@@ -70,6 +88,7 @@ class PyTorch {
   nb::object tensor_type_;
   nb::object parameter_type_;
   nb::object empty_like_;
+  nb::object new_empty_strided_;
   nb::object quick_allocator_;  ///< None where this PyTorch has none.
   nb::object current_gpu_;
   nb::object dtype_type_;
@@ -80,6 +99,9 @@ class PyTorch {
   nb::object is_neg_;
   nb::object is_contiguous_;
   nb::object interceptors_;
+  nb::object hook_names_;
+  nb::object global_hook_names_;
+  nb::object global_hook_holder_;
   nb::object level_holder_;
   nb::object requires_grad_name_;
   nb::object level_name_;

@@ -15,6 +15,7 @@ Description = tuple[int, str, Sequence[int], Sequence[int], int]
 
 INTERCEPTORS = _internals.INTERCEPTORS
 DUAL_LEVEL = _internals.DUAL_LEVEL
+MODULE_HOOKS = _internals.MODULE_HOOKS
 increment_version = _internals.increment_version
 get_num_threads = torch.get_num_threads
 new_output = shapes.new_output

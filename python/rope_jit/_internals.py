@@ -20,6 +20,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules import module as modules
 
+from rope_jit import _native
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -198,19 +200,25 @@ def dynamo_feeds_inductor() -> bool:
     return getattr(backend, "_compiler_name", None) == "inductor"
 
 
+# The attributes of a module that hold its hooks; then an object, and those for all modules.
+MODULE_HOOKS = (
+    ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    modules,
+    (
+        *("_global_forward_hooks", "_global_forward_pre_hooks"),
+        *("_global_backward_hooks", "_global_backward_pre_hooks"),
+    ),
+)
+
+
 def has_hooks(module: Module) -> bool:
     """Tell whether calling a module does more than run its forward."""
+    own, holder, shared = MODULE_HOOKS
     try:
-        return bool(
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or modules._global_forward_hooks
-            or modules._global_forward_pre_hooks
-            or modules._global_backward_hooks
-            or modules._global_backward_pre_hooks
-        )
+        if is_dynamo_compiling():
+            found = [getattr(module, name) for name in own]
+            return any([bool(each) for each in found + [getattr(holder, name) for name in shared]])
+        return _native.has_hooks(module)
     except AttributeError as error:
         raise _missing(f"the modules' {error.name}", "patch") from None
 

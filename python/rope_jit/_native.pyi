@@ -2,6 +2,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor
+from torch.nn import Module
 
 _Tensors: TypeAlias = tuple[Tensor, ...]
 _Options: TypeAlias = Mapping[str, object]
@@ -38,8 +39,32 @@ def validate(
 def check_values(tensors: _Tensors, outputs: _Tensors, options: _Options, /) -> None:
     """Raise what `run` would for the values of the table and the indices, and write nothing."""
 
-def fingerprint(values: tuple[object, ...], describe: Callable[[Any], object], /) -> object:
-    """Return a key for all that is known of tensors but their data. `describe` does the others."""
+class Prepared:
+    def run(self, *inputs: Tensor) -> _Tensors | None:
+        """Return new outputs; or None if PyTorch must see the call, or an input's layout differs."""
+
+def prepare(
+    tensors: _Tensors,
+    outputs: _Tensors,
+    options: _Options,
+    input_owners: _Tensors,
+    output_owners: _Tensors,
+    describe: Callable[[Tensor], object],
+    /,
+) -> Prepared:
+    """Read a call whose tensors are all views of the owners, to run it later on others like them."""
+
+def has_hooks(module: Module, /) -> bool:
+    """Tell whether calling a module does more than run its forward."""
+
+class Sites:
+    """The eager calls of `patch` that are like earlier ones; see native/sites.hpp."""
+
+    def __init__(self, lazy: type, family: type, describe: Callable[[Any], object], /) -> None: ...
+    def key_of(self, read: tuple[Any, Any], /) -> Any: ...
+    def recall(self, prover: object, callee: Any, given: Any, named: Any, /) -> Any: ...
+    def call(self, site: object, scope: object, callee: Any, given: Any, named: Any, /) -> Any: ...
+    def view(self, lazy: object, name: str, given: Any, named: dict[str, Any], /) -> Any: ...
 
 def inspect_capsule(capsule: object, /) -> tuple[list[int], bool]:
     """Return the strides of the array in a DLPack capsule, and whether it is read-only."""

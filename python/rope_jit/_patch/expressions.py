@@ -42,6 +42,7 @@ class Cut(NamedTuple):
     start: int | None = None
     stop: int | None = None
     step: int | None = None
+    kind: str = "slice"  # So that it equals no index of three numbers.
 
 
 class Call(NamedTuple):

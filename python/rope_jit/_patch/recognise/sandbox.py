@@ -30,6 +30,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rope_jit import _internals
+from rope_jit._native import has_hooks
 from rope_jit._patch.callees import RECORD, class_forward, is_library, is_plain
 from rope_jit._patch.expressions import Facts, Slot
 from rope_jit._patch.recognise import trusted
@@ -285,7 +286,7 @@ class Sandbox:
 
     def _call_module(self, path: Path, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         module, name, use = path.value, path.expression, self.reads.constant
-        self.reads.setting(f"{use(_internals.has_hooks)}({name})")
+        self.reads.setting(f"{use(_internals.has_hooks if self.traced else has_hooks)}({name})")
         if _internals.has_hooks(module):
             self.refuse(HOOKED)
         self.reads.require(

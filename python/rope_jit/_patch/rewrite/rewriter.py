@@ -64,6 +64,10 @@ def _load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 
 
+def _method(owner: ast.expr, name: str, *given: ast.expr) -> Any:
+    return ast.Call(ast.Attribute(owner, name, ast.Load()), list(given), [])
+
+
 def _assign(name: str, value: ast.expr, like: ast.AST) -> ast.stmt:
     return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), like)
 
@@ -130,16 +134,21 @@ class _Rewriter(ast.NodeTransformer):
         return any(each in self.escaping for each in self.inside)
 
     def _scope(self, method: str = "", *given: ast.expr) -> ast.expr:
-        scope: ast.expr = _load(SCOPE)
-        if self._has_escaped:
-            scope = ast.Call(ast.Attribute(scope, "fork", ast.Load()), [], [])
-        return (
-            ast.Call(ast.Attribute(scope, method, ast.Load()), list(given), []) if method else scope
-        )
+        scope: ast.expr = _method(_load(SCOPE), "fork") if self._has_escaped else _load(SCOPE)
+        return _method(scope, method, *given) if method else scope
 
-    def _tell(self, method: str, value: ast.expr) -> ast.expr:
+    def _tell(self, method: str, value: ast.expr, *more: ast.expr) -> ast.expr:
         """An escaping function is called behind a barrier, and so needs none of its own."""
-        return value if self._has_escaped else self._scope(method, value)
+        if self._has_escaped:
+            return value
+        told, last = self._scope(method, value, *more), value
+        while isinstance(last, ast.Attribute):
+            last = last.value
+        if not isinstance(last, ast.Name):
+            return told
+        # Most often nothing is lazy, and a call costs more than this test.
+        pending = ast.Attribute(_load(SCOPE), "pending", ast.Load())
+        return ast.IfExp(pending, told, copy.deepcopy(value))
 
     def _targets(self, node: ast.AST) -> list[ast.expr]:
         """Return what an assignment writes to, if that is only variables of this function."""
@@ -259,7 +268,7 @@ class _Rewriter(ast.NodeTransformer):
             call: ast.expr = self._step_call(node, role)
         elif isinstance(role, Frame):
             site = self._named(f"helper{len(self.names)}", self.site_for(role))
-            callee = ast.Call(site, [self._scope(), self._callee(node.func)], [])
+            callee = _method(site, "choose", self._scope(), self._callee(node.func))
             if role.is_crossed and role.node is not None:
                 given = self._loose_arguments(
                     node.args, node.keywords, source.parameter_names(role.node)
@@ -275,7 +284,8 @@ class _Rewriter(ast.NodeTransformer):
             arguments, keywords = self._loose_arguments(arguments, keywords)
             if isinstance(x, ast.Name) and arguments[0] is x and role.is_lazy:
                 arguments[0] = self._moved(x)
-            call = ast.Call(site, [self._scope(), function, *arguments], keywords)
+            call = _method(site, "call", self._scope(), function, *arguments)
+            call.keywords = keywords
         at_once = self._has_escaped or node in self.tried
         return ast.copy_location(self._helper("materialise", call) if at_once else call, node)
 
@@ -335,8 +345,8 @@ class _Rewriter(ast.NodeTransformer):
             # A call's result is a tensor, or else there has just been a barrier.
             if not (is_fact or is_result):
                 node.func.value = self._tell("reading", node.func.value)
-        elif keywords & {None, "out"} and not self._has_escaped:
-            node.func = self._scope("before", node.func, ast.Constant(True))
+        elif keywords & {None, "out"}:
+            node.func = self._tell("before", node.func, ast.Constant(True))
         elif name != "super":
             node.func = self._tell("before", node.func)
         return node

@@ -23,6 +23,7 @@ class Step(NamedTuple):
 
     results: tuple[int, ...]
     call: Call  # Named "launch", it has the tensors and the options of `apply`.
+    prepared: tuple[Any, ...] = ()  # A function that may make the launch, and its arguments.
 
 
 class Program(NamedTuple):

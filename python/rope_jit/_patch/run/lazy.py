@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from rope_jit import _native
 from rope_jit._patch import expressions
 from rope_jit._patch.expressions import DTYPES, Call, Cut, Expression, Facts, NotShownError, Slot
+from rope_jit._patch.recognise.guards import facts_of
 from rope_jit._patch.run import programs
 from rope_jit._patch.run.replay import Replay, facts_like
 from rope_jit._patch.run.sources import Source, is_private
@@ -52,9 +54,10 @@ class Family:
     The family of a real tensor that is only being cut has a `base`, and nothing to compute.
     """
 
-    base: Tensor | None = None
-    tensor: Tensor | None = None
-    is_taken = False  # Another lazy tensor was made of it, so it may never be needed itself.
+    __slots__ = (
+        *("scope", "sources", "grad", "is_waiting", "root", "base", "tensor", "is_taken"),
+        "__weakref__",
+    )
 
     def __init__(
         self, scope: "Scope", root: Value, sources: dict[int, Source], is_waiting: bool
@@ -62,6 +65,9 @@ class Family:
         self.scope, self.sources, self.grad = scope, sources, is_grad_enabled()
         self.is_waiting = is_waiting  # It is expected to be needed as it is, and is not taken.
         self.root: Value | None = root  # None once it is computed.
+        self.base: Tensor | None = None
+        self.tensor: Tensor | None = None
+        self.is_taken = False  # Another lazy tensor was made of it, so it may never be needed.
 
     def mode(self) -> Any:
         """Return a context with the gradient mode in which the model asked for the tensor."""
@@ -80,10 +86,11 @@ class Family:
 class Lazy:
     """A view of a family's tensor, by `steps` from it."""
 
-    _tensor: Tensor | None = None
+    __slots__ = ("_tensor", "family", "root", "steps", "value")
 
     def __init__(self, family: Family, value: Value, steps: tuple[Any, ...]) -> None:
         self.family, self.root, self.value, self.steps = family, family.root, value, steps
+        self._tensor: Tensor | None = None
 
     def current(self) -> Value | None:
         """Return the value, unless the tensor is real by now or should be."""
@@ -93,7 +100,7 @@ class Lazy:
         if self.root is not family.root:  # The family's tensor was written to.
             value = self.root = family.root
             for key in self.steps:
-                value = _results(value, key)[0][0]
+                value = _results(value, key)[0][0][0]
             self.value = value
         return self.value
 
@@ -113,34 +120,26 @@ class Lazy:
 
     def step(self, name: str, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         """Do what the method, or one of `expressions.FUNCTIONS`, would."""
+        if not is_dynamo_compiling() and (views := EAGER.view(self, name, given, named)):
+            return views
         value, family = self.current(), self.family
-        key = (
-            name,
-            expressions.encode(given),
-            tuple([(k, expressions.encode(named[k])) for k in named]) if named else (),
-        )
-        found = _results(value, key) if value is not None and _is_plain(key) else None
+        key = name, expressions.encode(given), expressions.encode([*named.items()])
+        gathers = name == "index" and _has_list(given[0])
+        found = None if value is None or gathers or not _is_plain(key) else _results(value, key)
         if found is None:
             return expressions.invoke(name, (self.tensor(), *materialise(given)), named)
-        values, kind = found
-        if kind == "view":
-            return Lazy(family, values[0], (*self.steps, key))
-        if kind == "views":
-            return tuple(
-                [
-                    Lazy(family, each, (*self.steps, _part(key, at)))
-                    for at, each in enumerate(values)
-                ]
-            )
+        results, kind = found
+        if kind in ("view", "views"):
+            views = [Lazy(family, each, (*self.steps, step)) for each, step in results]
+            return views[0] if kind == "view" else tuple(views)
         if kind == "same":
             return self
-        copy = family.scope.lazy(values[0], family.sources, family.is_waiting)
+        copy = family.scope.lazy(results[0][0], family.sources, family.is_waiting)
         family.take()
         return copy
 
     def __getitem__(self, index: Any) -> Any:
-        is_list = type(index) is list or (type(index) is tuple and list in map(type, index))
-        return self.tensor()[index] if is_list else self.step("index", (index,), {})
+        return self.step("index", (index,), {})
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.step("unbind", (), {})
@@ -192,14 +191,6 @@ class Lazy:
 
 def _method(name: str) -> Any:
     def method(self: Lazy, *given: Any, **named: Any) -> Any:
-        family = self.family
-        if self.root is family.root and not (named or family.scope.graph):
-            try:  # A view that was planned before, as most in a decode step are.
-                (result,), kind = self.value.plans[key := (name, given, ())]
-                if kind == "view" and self._tensor is None and family.grad is is_grad_enabled():
-                    return Lazy(family, result, (*self.steps, key))
-            except (KeyError, TypeError, ValueError):
-                pass
         return self.step(name, given, named)
 
     return (lambda self, **named: self.to(CASTS[name], **named)) if name in CASTS else method
@@ -209,10 +200,22 @@ for _name in (*_MOVES, *_VIEWS, *CASTS):
     setattr(Lazy, _name, _method(_name))
 
 
+def _describe(x: Any) -> Any:
+    return x.current() if type(x) is Lazy else isinstance(x, Tensor) and facts_of(x)
+
+
+EAGER = _native.Sites(Lazy, Family, _describe)
+
+
+def _has_list(index: Any) -> bool:
+    return type(index) is list or (type(index) is tuple and list in map(type, index))
+
+
 def _is_plain(value: Any) -> bool:
     if type(value) is tuple or type(value) is Cut:
         return all(_is_plain(each) for each in value)
-    return value is None or value is ... or isinstance(value, (int, str, torch.SymInt, torch.dtype))
+    is_number = isinstance(value, (int, torch.SymInt)) and type(value) is not bool
+    return is_number or value is None or value is ... or isinstance(value, (str, torch.dtype))
 
 
 def _part(key: tuple[Any, ...], at: int) -> tuple[Any, ...]:
@@ -221,7 +224,7 @@ def _part(key: tuple[Any, ...], at: int) -> tuple[Any, ...]:
 
 
 def _results(value: Value, key: tuple[Any, ...]) -> Any:
-    """Return the values of a step's results and what they are, or None if it cannot be lazy."""
+    """Return each result's value and step, and what they are; or None if it cannot be lazy."""
     if not is_compiling() and key in value.plans:
         return value.plans[key]
     found, kind = programs.planned(_plan_step, value.facts, key)
@@ -230,7 +233,7 @@ def _results(value: Value, key: tuple[Any, ...]) -> Any:
         Value(Call(name, (value.expression, *given), named), found[at])
         for at, (name, given, named) in enumerate(keys)
     ]
-    return value.remember(key, (values, kind) if values else None)
+    return value.remember(key, ([*zip(values, keys, strict=True)], kind) if values else None)
 
 
 def _plan_step(facts: Facts, key: tuple[Any, ...]) -> tuple[tuple[Facts, ...], str]:

@@ -74,7 +74,7 @@ class _Printer:
         if type(value) is Slot:
             return f"sources[{value.number}][0]" if value.number >= 0 else f"t{-value.number}"
         if type(value) is Cut:
-            return f"slice({', '.join(map(self.data, value))})"
+            return f"slice({', '.join(map(self.data, value[:3]))})"
         if type(value) is not Call:
             return self.data(value, self.run)
         given = [self.run(each) for each in value.arguments]
@@ -96,9 +96,13 @@ def function_of(value: Any, given: Any = None) -> Callable[..., Any]:
     printer, lines = _Printer(given), []
     if type(value) is Program:
         lines += [f"{printer.name(make_private)}(sources[{number}])" for number in value.private]
-        for results, step in value.steps:
+        for results, step, prepared in value.steps:
             targets = "".join(f"t{-number}{', ' * (step.name == 'launch')}" for number in results)
-            lines.append(f"{targets} = {printer.run(step)}")
+            attempt = ""
+            if prepared:
+                inputs = ", ".join(map(printer.run, prepared[1:]))
+                attempt = f"{printer.name(prepared[0])}({inputs}) or "
+            lines.append(f"{targets} = {attempt}{printer.run(step)}")
         lines.append(f"return {printer.run(value.results)}")
     else:
         lines.append(f"return {printer.data(value)}")

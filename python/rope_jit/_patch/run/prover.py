@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from rope_jit import _internals
-from rope_jit._native import fingerprint
 from rope_jit._patch.expressions import Facts, NotShownError
 from rope_jit._patch.recognise import proof
 from rope_jit._patch.recognise.guards import Guard, Reads, facts_of, unfit_mode
@@ -16,7 +15,7 @@ from rope_jit._patch.recognise.proof import Question, Verdict
 from rope_jit._patch.recognise.sizes import Sizes
 from rope_jit._patch.report import Place, Progress
 from rope_jit._patch.run import programs
-from rope_jit._patch.run.lazy import REMEMBERED, Lazy, Value
+from rope_jit._patch.run.lazy import EAGER, REMEMBERED, Lazy, Value
 
 CHANGED = "it was replaced after patching; patch again"
 _RESTLESS = "what it reads changes at nearly every call, and a proof costs more than it saves"
@@ -30,6 +29,11 @@ _prove: Callable[..., tuple[Reads, Verdict]] = programs.untraced(proof.prove)
 class Plan:
     """A verdict, and the lazy results for each numbering of the call's sources."""
 
+    __slots__ = (
+        *("verdict", "reason", "container", "values"),
+        *("has_lazy_table", "is_sharded", "is_usual"),
+    )
+
     def __init__(self, verdict: Verdict, tensors: tuple[Any, ...] = ()) -> None:
         self.verdict, self.reason, self.container = verdict, verdict.reason, verdict.container
         self.values: dict[Any, tuple[Value, ...]] = {}
@@ -38,6 +42,9 @@ class Plan:
             type(x) is Lazy and at not in operands for at, x in enumerate(tensors)
         )
         self.is_sharded = any(facts.kind is not Tensor for _, facts in verdict.results)
+        self.is_usual = not (
+            self.reason or self.has_lazy_table or self.is_sharded or self.container is list
+        )
 
 
 Found = tuple[Plan, tuple[Any, ...]]  # With the tensors that the call reads.
@@ -50,10 +57,6 @@ class _Known(NamedTuple):
     reads: Reads
 
 
-def _describe(x: Any) -> Any:
-    return x.current() if type(x) is Lazy else isinstance(x, Tensor) and facts_of(x)
-
-
 def _facts(x: Any) -> Any:
     return x.value.facts if type(x) is Lazy else x
 
@@ -63,25 +66,12 @@ class Prover:
 
     def __init__(self, question: Question, progress: Progress, place: Place) -> None:
         self.question, self.progress, self.place = question, progress, place
-        self._known: list[_Known] = []
-        self._credit: float = REMEMBERED
-
-    def recall(self, callee: Any, given: Any, named: Any) -> Found | None:
-        """Return the plan of an eager call that is like an earlier one."""
-        for guard, plans, _, _ in self._known:
-            if (read := guard(callee, given, named)) is not None:
-                try:
-                    plan = plans.get((read[0], fingerprint(read[1], _describe)))
-                except TypeError:  # A setting is no plain value now, or a size is symbolic.
-                    continue
-                if plan is not None:
-                    self._credit += 1
-                    return plan, read[1]
-        return None
+        self.known: list[_Known] = []
+        self.credit: float = REMEMBERED
 
     def find(self, callee: Any, given: Any, named: Any) -> Found:
         """Return the plan of any call."""
-        found = None if is_dynamo_compiling() else self.recall(callee, given, named)
+        found = None if is_dynamo_compiling() else EAGER.recall(self, callee, given, named)
         return found or self._examine(callee, given, named)
 
     def _examine(self, callee: Any, given: Any, named: Any) -> Found:
@@ -108,7 +98,7 @@ class Prover:
             return Plan(Verdict(verdict.reason or CHANGED)), ()
         if len(known.plans) >= REMEMBERED:
             known.plans.clear()
-        plan = known.plans[read[0], fingerprint(read[1], _describe)] = Plan(verdict, read[1])
+        plan = known.plans[EAGER.key_of(read)] = Plan(verdict, read[1])
         return plan, read[1]
 
     def _prove(self, call: tuple[Any, ...], **terms: Any) -> tuple[Reads, Verdict]:
@@ -117,19 +107,19 @@ class Prover:
         return _prove(self.question._replace(**terms), callee, *facts)
 
     def _remember(self, reads: Reads) -> _Known:
-        known = next((each for each in self._known if each.reads.is_like(reads)), None)
+        known = next((each for each in self.known if each.reads.is_like(reads)), None)
         known = known or _Known(reads.guard(), {}, {}, reads)
-        self._known = [known, *[each for each in self._known if each is not known]][:_MOST_GUARDS]
+        self.known = [known, *[each for each in self.known if each is not known]][:_MOST_GUARDS]
         return known
 
     def _for_all_sizes(self, call: tuple[Any, ...]) -> tuple[_Known, Verdict] | None:
         """Return the verdict of a proof that holds whatever the batch and the length are."""
-        for known in self._known:
+        for known in self.known:
             key, sizes = _general_key(known, call)
             if key in known.general:
                 break
         else:
-            failures = sum(each is None for known in self._known for each in known.general.values())
+            failures = sum(each is None for known in self.known for each in known.general.values())
             if failures >= _MOST_GUARDS or not self._can_afford(call):
                 return None
             reads, proven = self._prove(call, general=True)
@@ -148,13 +138,13 @@ class Prover:
         sizes = [torch.Size(x.shape).numel() for x in call[1] if isinstance(x, Tensor | Lazy)]
         if torch.is_grad_enabled() or sum(sizes) >= _WORTH_A_PROOF:
             return True
-        reads = [(known.guard(*call), known.plans) for known in self._known if known.plans]
+        reads = [(known.guard(*call), known.plans) for known in self.known if known.plans]
         settled = [
             any(repr(key[0]) == repr(read[0]) for key in plans) for read, plans in reads if read
         ]
         cost = 1 if any(settled) else _CALLS_PER_PROOF
-        can_afford = self._credit >= cost
-        self._credit = min(self._credit, REMEMBERED) + (-cost if can_afford else 1 / 8)
+        can_afford = self.credit >= cost
+        self.credit = min(self.credit, REMEMBERED) + (-cost if can_afford else 1 / 8)
         return can_afford
 
     def _examine_traced(self, callee: Any, given: Any, named: Any) -> Found:

@@ -24,6 +24,7 @@ from rope_jit._patch.recognise.guards import facts_of, unfit_mode
 from rope_jit._patch.report import Outcome, Place, Status
 from rope_jit._patch.run import launches, programs
 from rope_jit._patch.run.lazy import Family, Lazy, Value, materialise
+from rope_jit._patch.run.repeats import Runner
 from rope_jit._patch.run.replay import Replay, facts_like
 from rope_jit._patch.run.sources import Source, make_private
 
@@ -49,13 +50,15 @@ _QUIET_CONTAINERS = (dict, list)
 class Scope:
     """`purity` tells whether a call is shown to write nothing."""
 
+    __slots__ = ("_purity", "count", "graph", "pending", "ran", "shared", "status")
+
     def __init__(self, status: Status, purity: "Prover", is_traced: bool) -> None:
         self.status, self._purity = status, purity
         self.graph = programs.current_graph() if is_traced else ""
         self.ran: dict[Outcome, None] = {}
         self.count = 0  # Of sources.
         self.pending: list[Callable[[], Family | None]] = []
-        self._shared: list[tuple[int, Source]] = []  # A later call may be given these again.
+        self.shared: list[tuple[int, Source]] = []  # A later call may be given these again.
 
     def fork(self) -> "Scope":
         """Return the scope for an inner function, which may run at any time and on any thread."""
@@ -72,14 +75,15 @@ class Scope:
         outcome = Outcome(place.kind, place.code, reason)
         self.ran[outcome] = self.status.refused[outcome] = None
 
-    def shared(self, tensor: Tensor) -> tuple[int, Source]:
-        """Return a number and a source for a tensor, the same until the next barrier or launch."""
-        for each in self._shared:
+    def source(self, tensor: Tensor, shares: bool = True) -> tuple[int, Source]:
+        """Return a number and a source. One that `shares` lasts until a barrier or a launch."""
+        for each in self.shared if shares else ():
             if each[1][0] is tensor:
                 return each
         self.count += 1
-        self._shared.append((self.count, [tensor]))
-        return self._shared[-1]
+        added = self.count, [tensor]
+        self.shared += [added] if shares else []
+        return added
 
     def lazy(self, value: Value, sources: dict[int, Source], is_waiting: bool = False) -> Lazy:
         """Return the tensor of a new family."""
@@ -99,19 +103,17 @@ class Scope:
 
     def launch(self, values: tuple[Value, ...], sources: dict[int, Source]) -> tuple[Tensor, ...]:
         """Compute some values."""
-        if self._shared:
-            self._shared = []
+        if self.shared:
+            self.shared = []
         if self.graph:
             given = (tuple([each.expression for each in values]),)
             return programs.run_traced(launches.plan, given, sources)  # type: ignore[no-any-return]
-        found = values[0].plans.get(values)
-        if found is None:
+        runner = values[0].plans.get(values)
+        if runner is None:
             program = programs.planned(launches.plan, tuple([each.expression for each in values]))
-            found = values[0].remember(
-                values, (programs.function_of(program), dict.fromkeys(program.outcomes))
-            )
-        results: tuple[Tensor, ...] = found[0](None, sources)
-        self.ran.update(found[1])
+            runner = values[0].remember(values, Runner(program))
+        results: tuple[Tensor, ...] = runner.run(None, sources)
+        self.ran.update(runner.outcomes)
         return results
 
     def compute(self, family: Family) -> None:
@@ -134,7 +136,7 @@ class Scope:
     def barrier(self) -> None:
         """Prepare for code that may write anything that it can reach."""
         families = self._families()
-        self._shared = []
+        self.shared = []
         for family in families:
             if family.base is not None:
                 self._renew(family)
@@ -148,7 +150,7 @@ class Scope:
         """The views of a real tensor see what is written to it, unlike what was made of them."""
         assert family.base is not None
         assert family.root is not None
-        (number, source), old = self.shared(family.base), family.root
+        (number, source), old = self.source(family.base), family.root
         new = None if is_compiling() else old.plans.get(number)
         new = new or old.remember(number, Value(Slot(number, old.facts), old.facts))
         family.root, family.sources = new, {number: source}
@@ -180,7 +182,7 @@ class Scope:
         families = [each for each in families if not (each.is_taken and is_compiling())]
         if any(each.is_waiting for each in families):
             return True
-        self._shared = []
+        self.shared = []
         return any(family.needs_copy() for family in families)
 
     def writing(self, value: Any) -> Any:
@@ -225,7 +227,7 @@ class Scope:
             return x
         if self.is_broken():
             return x
-        (number, source), facts = self.shared(x), facts_of(x)
+        (number, source), facts = self.source(x), facts_of(x)
         value = None if is_compiling() else values.get((number, facts))
         if value is None:
             value = Value(Slot(number, facts), facts)

@@ -21,8 +21,8 @@ from rope_jit._patch.recognise.proof import ROTATION, Verdict
 from rope_jit._patch.recognise.sandbox import HOOKED
 from rope_jit._patch.report import Place
 from rope_jit._patch.run import programs
-from rope_jit._patch.run.lazy import Lazy, Value, materialise
-from rope_jit._patch.run.prover import CHANGED, Plan, Prover
+from rope_jit._patch.run.lazy import EAGER, Lazy, Value, materialise
+from rope_jit._patch.run.prover import CHANGED, Found, Plan, Prover
 from rope_jit._patch.run.regions import Stage
 from rope_jit._patch.run.scope import Scope
 from rope_jit._patch.run.sources import Source
@@ -36,18 +36,20 @@ class Site(Prover):
 
     def __init__(self, *terms: Any, is_lazy: bool, waits: bool, expected: Any) -> None:
         super().__init__(*terms)
-        self._is_lazy, self._waits = is_lazy, waits
+        self.is_lazy, self.waits = is_lazy, waits
         self._expected = expected  # The code that was seen to be taken.
-        self._shares = is_lazy and self.question.wanted == ROTATION  # Its tables, with others.
+        self.shares = is_lazy and self.question.wanted == ROTATION  # Its tables, with others.
 
-    def __call__(self, scope: Scope, callee: Any, /, *given: Any, **named: Any) -> Any:
-        """A decode step is bound by the host, and feels each line of this."""
-        if scope.graph or is_dynamo_compiling():
-            if scope.is_broken():
-                return _at_once(self, scope, callee, given, named)
-            found = None
-        else:
-            found = self.recall(callee, given, named)
+    def call(self, scope: Scope, callee: Any, /, *given: Any, **named: Any) -> Any:
+        """Return what `callee` would, or lazy tensors in its place."""
+        if not (scope.graph or is_dynamo_compiling()):
+            return EAGER.call(self, scope, callee, given, named)
+        if scope.is_broken():
+            return _at_once(self, scope, callee, given, named)
+        return self.take(scope, callee, given, named, None)
+
+    def take(self, scope: Scope, callee: Any, given: Any, named: Any, found: Found | None) -> Any:
+        """Do the call. `native/sites.cpp` has the same steps for a plan that is known and usual."""
         if found is None:
             given = tuple([_settled(each) for each in given])
             named = {key: _settled(each) for key, each in named.items()}
@@ -57,38 +59,36 @@ class Site(Prover):
             return self._leave(scope, plan.verdict, callee, given, named)
         if plan.has_lazy_table:
             real = {key: materialise(each) for key, each in named.items()}
-            return self(scope, callee, *materialise(given), **real)
+            return self.call(scope, callee, *materialise(given), **real)
 
         sources: dict[int, Source] = {}
         numbers: tuple[int, ...] = ()
-        is_waiting, number = self._waits, scope.count
+        is_waiting = self.waits
         for x in tensors:
             if type(x) is Lazy:
-                family = x.family
-                sources |= family.sources
-                is_waiting = is_waiting or family.is_waiting
-                family.is_waiting, family.is_taken = False, True
-            elif self._shares:
-                number, sources[number] = scope.shared(x)
-                numbers += (number,)
+                sources |= x.family.sources
+                is_waiting = is_waiting or x.family.is_waiting
+                x.family.take()
             else:
-                scope.count = number = number + 1
-                sources[number] = [x]
+                number, sources[number] = scope.source(x, self.shares)
                 numbers += (number,)
-        values = plan.values.get(numbers) or self._values(plan, tensors, numbers)
-        container = plan.container
+        values = plan.values.get(numbers) or self.values_of(plan, tensors, numbers)
         # The engine may refuse the placements of DTensors, when it is too late to leave the call.
-        if self._is_lazy and not (self._shares and plan.is_sharded) and container is not list:
-            if container is None:
-                return scope.lazy(values[0], sources, is_waiting)
-            return tuple([scope.lazy(each, sources, is_waiting) for each in values])
+        if not self.is_lazy or (self.shares and plan.is_sharded) or plan.container is list:
+            return self.launch(scope, plan, values, sources, callee, given, named)
+        lazy = [scope.lazy(each, sources, is_waiting) for each in values]
+        return lazy[0] if plan.container is None else tuple(lazy)
+
+    def launch(self, scope: Scope, plan: Plan, values: Any, sources: Any, *call: Any) -> Any:
+        """Return the results at once, or else those of the model's own `call`."""
         try:
             results = scope.launch(values, sources)
         except ValueError as error:  # The engine refused the call, and has written nothing.
-            return self._leave(scope, Verdict(str(error), True), callee, given, named)
-        return results[0] if container is None else container(results)
+            return self._leave(scope, Verdict(str(error), True), *call)
+        return results[0] if plan.container is None else plan.container(results)
 
-    def _values(self, plan: Plan, tensors: Any, numbers: tuple[int, ...]) -> tuple[Value, ...]:
+    def values_of(self, plan: Plan, tensors: Any, numbers: tuple[int, ...]) -> tuple[Value, ...]:
+        """Return the results of a plan whose real tensors have these numbers."""
         rest, inputs = list(numbers), []
         for x in tensors:
             inputs.append(x.value.expression if type(x) is Lazy else Slot(rest.pop(0), facts_of(x)))
@@ -115,7 +115,7 @@ class Site(Prover):
 
 @programs.untraced
 def _at_once(site: Site, scope: Scope, callee: Any, given: Any, named: Any) -> Any:
-    return materialise(site(scope.fork(), callee, *given, **named))
+    return materialise(site.call(scope.fork(), callee, *given, **named))
 
 
 def _settled(x: Any) -> Any:
@@ -147,12 +147,14 @@ class Helper:
             function.__code__ is self._code and function.__defaults__ is self._defaults
         )
 
-    def __call__(self, scope: Scope, callee: Any) -> Any:
+    def choose(self, scope: Scope, callee: Any) -> Any:
         """Return what to call in the place of `callee`, with the scope as a further keyword."""
+        if callee is self.function and self.is_for(callee):
+            return self.rewritten
         if is_dynamo_compiling() and programs.is_opaque(callee):
             return functools.partial(_call_own, callee)
         if isinstance(callee, functools.partial):
-            return functools.partial(self(scope, callee.func), *callee.args, **callee.keywords)
+            return functools.partial(self.choose(scope, callee.func), *callee.args, **callee.keywords)
         function, owner = resolve(callee)
         reason = "" if self.is_for(function) else CHANGED
         if isinstance(callee, Module) and not reason:
