@@ -123,8 +123,10 @@ void check_values(const nb::tuple& tensors, const nb::tuple& outputs, const nb::
 }
 
 Prepared prepare(const nb::tuple& tensors, const nb::tuple& outputs, const nb::dict& options,
-                 const nb::tuple& input_owners, const nb::tuple& output_owners, nb::handle describe) {
-  const Call call = translate(Keywords(pytorch(), options, {describe}), tensors.ptr(), outputs.ptr());
+                 const nb::tuple& input_owners, const nb::tuple& output_owners,
+                 nb::handle describe) {
+  const Call call =
+      translate(Keywords(pytorch(), options, {describe}), tensors.ptr(), outputs.ptr());
   return {pytorch(), call, input_owners, output_owners, {describe}};
 }
 

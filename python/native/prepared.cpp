@@ -34,8 +34,8 @@ Prepared::Prepared(const PyTorch& torch, const Call& call, const nb::tuple& inpu
   if (owners.size() > kMostBuffers) refuse("a call cannot have {} tensors", owners.size());
   inputs_.assign(owners.begin(), owners.begin() + static_cast<std::ptrdiff_t>(inputs.size()));
   for (const nb::handle tensor : outputs) {
-    outputs_.push_back({nb::tuple(tensor.attr("shape")), tensor.attr("stride")(),
-                        tensor.attr("dtype")});
+    outputs_.push_back(
+        {nb::tuple(tensor.attr("shape")), tensor.attr("stride")(), tensor.attr("dtype")});
   }
 
   Gradients none;
@@ -71,7 +71,8 @@ nb::object Prepared::run(Engine& engine, const nb::args& inputs) const {
   const std::size_t first = places_.front().owner;
   nb::object outputs = checked(PyTuple_New(static_cast<Py_ssize_t>(outputs_.size())));
   for (std::size_t index = 0; index < outputs_.size(); ++index) {
-    nb::object output = torch_.allocate(outputs_[index], item_of(inputs, first), owners[first].device);
+    nb::object output =
+        torch_.allocate(outputs_[index], item_of(inputs, first), owners[first].device);
     add(output);
     set_item(outputs, index, std::move(output));
   }

@@ -9,15 +9,17 @@
 namespace ropejit::python {
 
 /// A call that is made again and again on other memory. Its keywords are read once, and its tensors
-/// are kept as offsets into the tensors of which they are views, so PyTorch never makes those views.
+/// are kept as offsets into the tensors of which they are views, so PyTorch never makes those
+/// views.
 class Prepared {
  public:
-  /// Each tensor of `call` lies in one of `inputs` or `outputs`, at the addresses that `access` gives.
-  Prepared(const PyTorch& torch, const Call& call, const nb::tuple& inputs, const nb::tuple& outputs,
-           Access access);
+  /// Each tensor of `call` lies in one of `inputs` or `outputs`, at the addresses that `access`
+  /// gives.
+  Prepared(const PyTorch& torch, const Call& call, const nb::tuple& inputs,
+           const nb::tuple& outputs, Access access);
 
-  /// Allocates the outputs, runs the call and returns them. Returns None instead if the inputs differ
-  /// from the first ones in more than their memory, or if PyTorch must see the call.
+  /// Allocates the outputs, runs the call and returns them. Returns None instead if the inputs
+  /// differ from the first ones in more than their memory, or if PyTorch must see the call.
   [[nodiscard]] nb::object run(Engine& engine, const nb::args& inputs) const;
 
  private:

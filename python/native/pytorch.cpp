@@ -6,33 +6,13 @@
 #include <cstddef>
 #include <utility>
 
+#include "base/torch_dtypes.hpp"
 #include "request/dlpack.hpp"
 
 namespace ropejit::python {
 namespace {
 
 constexpr std::size_t kMostDimensions = 8;
-
-constexpr std::pair<std::string_view, DType> kTorchDTypes[]{
-    {"torch.bfloat16", DType::bf16},
-    {"torch.float32", DType::fp32},
-    {"torch.float16", DType::fp16},
-    {"torch.int64", DType::int64},
-    {"torch.int32", DType::int32},
-    {"torch.float64", DType::fp64},
-    {"torch.complex64", DType::complex64},
-    {"torch.complex128", DType::complex128},
-    {"torch.float8_e4m3fn", DType::fp8_e4m3},
-    {"torch.float8_e5m2", DType::fp8_e5m2},
-    {"torch.int8", DType::int8},
-};
-
-std::optional<DType> torch_dtype(std::string_view name) {
-  for (const auto& [known, dtype] : kTorchDTypes) {
-    if (known == name) return dtype;
-  }
-  return std::nullopt;
-}
 
 /// Tests a value that may be null, or each item if it is a sequence.
 template <class Test>
@@ -201,7 +181,7 @@ void PyTorch::read_described(nb::handle value, std::string_view name, Access acc
 
   tensor.data = PyLong_AsVoidPtr(item_of(fields, 0).ptr());
   tensor.device = static_cast<int>(to_integer(item_of(fields, 4), name));
-  tensor.dtype = known_dtype(value, name, torch_dtype(dtype));
+  tensor.dtype = known_dtype(value, name, torch_dtype_named(dtype));
   for (std::size_t dim = 0; dim < length_of(shape); ++dim) {
     tensor.shape.push_back(to_integer(item_of(shape, dim), name));
     tensor.strides.push_back(to_integer(item_of(strides, dim), name));

@@ -73,16 +73,17 @@ nb::object encode(nb::handle value, bool takes_lists) {
     return nb::borrow(value);
   }
   if (PySlice_Check(object)) {
-    return encode(tuple_of(get<"start">(value), get<"stop">(value), get<"step">(value),
-                           interned<"slice">()),
-                  false);
+    return encode(
+        tuple_of(get<"start">(value), get<"stop">(value), get<"step">(value), interned<"slice">()),
+        false);
   }
   if (!PyTuple_Check(object) && !(takes_lists && PyList_CheckExact(object))) return {};
   return map_items(value, [&](nb::handle item) { return encode(item, takes_lists); });
 }
 
 nb::object new_object(nb::handle type) {
-  static const auto create = reinterpret_cast<newfunc>(PyType_GetSlot(&PyBaseObject_Type, Py_tp_new));
+  static const auto create =
+      reinterpret_cast<newfunc>(PyType_GetSlot(&PyBaseObject_Type, Py_tp_new));
   return checked(create(reinterpret_cast<PyTypeObject*>(type.ptr()), nb::tuple().ptr(), nullptr));
 }
 
@@ -190,7 +191,8 @@ nb::object Sites::call(nb::handle site, nb::handle scope, nb::handle callee, nb:
   const auto lazy_of = [&](nb::handle value) {
     return new_lazy(new_family(scope, value, inputs), value, value, nb::tuple());
   };
-  return get<"container">(plan).is_none() ? lazy_of(item_of(values, 0)) : map_items(values, lazy_of);
+  return get<"container">(plan).is_none() ? lazy_of(item_of(values, 0))
+                                          : map_items(values, lazy_of);
 }
 
 nb::object Sites::new_family(nb::handle scope, nb::handle value, const Inputs& inputs) const {
@@ -203,7 +205,8 @@ nb::object Sites::new_family(nb::handle scope, nb::handle value, const Inputs& i
   set<"base">(family, Py_None);
   set<"tensor">(family, Py_None);
   set<"is_taken">(family, Py_False);
-  nb::borrow<nb::list>(get<"pending">(scope)).append(checked(PyWeakref_NewRef(family.ptr(), nullptr)));
+  nb::borrow<nb::list>(get<"pending">(scope))
+      .append(checked(PyWeakref_NewRef(family.ptr(), nullptr)));
   return family;
 }
 

@@ -11,7 +11,8 @@ class Sites {
  public:
   /// `describe` gives the key of an argument that is neither a plain tensor nor a current `Lazy`.
   /// `torch` is first called when it is needed, since that counts the GPUs.
-  Sites(const PyTorch& (*torch)(), nb::handle lazy_type, nb::handle family_type, nb::handle describe);
+  Sites(const PyTorch& (*torch)(), nb::handle lazy_type, nb::handle family_type,
+        nb::handle describe);
 
   /// Returns the key under which a `Prover` keeps the plan for what a guard has read.
   [[nodiscard]] nb::object key_of(nb::handle read) const;

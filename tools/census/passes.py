@@ -1,7 +1,8 @@
 """The passes over q and k that a patched model still makes around our launches.
 
 They are the operators that write memory, between a projection and the cache or attention. The
-repetition of heads and a constant scale are not counted.
+repetition of heads and a constant scale are not counted. Nor is the way of a tensor that goes on
+into another projection, as a hidden state does.
 """
 
 import re
@@ -11,19 +12,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from census.witness import tensors
 
 PRODUCTS = re.compile(r"linear|mm$|matmul|einsum|conv|attention|embedding")
 # Functions of the libraries in which the way of q and k ends.
-ENDS = re.compile(r"^update$|(repeat|expand)_kv|attention_forward$|attention_fn$")
+ENDS = re.compile(r"^update$|_to_cache$|(repeat|expand)_kv|attention_forward$|attention_fn$")
 
 
 class _History(NamedTuple):
     """Of the memory that holds a projection's result, or what was made of one."""
 
-    operators: tuple[str, ...]  # Since the projection, as far as they have not been counted.
+    operators: tuple[str, ...]  # Since the projection.
     is_ours: bool
 
 
@@ -53,18 +55,19 @@ class _Watch(TorchDispatchMode):
     ) -> _History | None:
         before = max((each.operators for each in known), key=len, default=())
         if is_ours:
-            self.passes += before
-            return _History((), True)
-        if PRODUCTS.search(name):
+            return _History(before, True)
+        is_product = PRODUCTS.search(name) is not None
+        is_projection = is_product and any(isinstance(x, Parameter) for x in tensors(args))
+        if known and (_is_at_the_end() or (is_product and not is_projection)):
+            self.passes += [own for each in known if each.is_ours for own in each.operators]
+            known = []
+        if is_product:
             return _History((), False)
-        if not known or "like" in name or name.startswith("new_") or _is_at_the_end():
+        if not known or "like" in name or name.startswith("new_"):
             return None
         is_scale = name in ("mul", "div") and all(x.numel() == 1 for x in tensors(args[1:]))
         own = () if is_scale or name.startswith("repeat") else (name,)
-        if any(each.is_ours for each in known):
-            self.passes += own
-            return _History((), True)
-        return _History((*before, *own), False)
+        return _History((*before, *own), any(each.is_ours for each in known))
 
 
 def _addresses(value: Any) -> list[int]:

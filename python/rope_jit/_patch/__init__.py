@@ -1,4 +1,4 @@
-"""`patch`, which switches one loaded model to rope-jit. docs/patch-internals.md has the parts."""
+"""`patch`, which switches one loaded model to rope-jit. docs/internals/patch.md has the parts."""
 
 from typing import Any
 

@@ -103,7 +103,9 @@ def _entry(name: str, base: Any, function: Any) -> FunctionType:
             return own(self, *arguments, **keywords)
         site, scope = record.entries[name], Scope(record.status, record.purity, traced)
         if type(site) is Site:
-            result = materialise(site.call(scope, functools.partial(own, self), *arguments, **keywords))
+            result = materialise(
+                site.call(scope, functools.partial(own, self), *arguments, **keywords)
+            )
         elif site.is_for(own):
             result = site.rewritten(self, *arguments, **keywords, _rope_jit_scope=scope)
         else:

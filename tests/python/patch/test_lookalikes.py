@@ -220,3 +220,21 @@ class SwapsItsGain(Normed):
 
 def test_a_norm_has_the_weight_that_it_had_when_it_was_called():
     assert "fused" in compare(SwapsItsGain(ScaleNorm(12)), *heads()).replaced[""]
+
+
+class SliceAndIndex(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.RMSNorm(12)
+
+    def forward(self, x, cos, sin):
+        q = self.norm(x)
+        return q[0:1:1], q[0, 1, 1], q[1], q[True], turn(q, cos, sin)
+
+
+def test_indices_that_compare_equal_are_told_apart():
+    module, inputs = SliceAndIndex(), heads()
+    expected = module(*inputs)
+    assert "fused" in rope_jit.patch(module).replaced[""]
+    for _ in range(2):
+        torch.testing.assert_close(module(*inputs), expected)

@@ -9,6 +9,7 @@ import torch
 
 import rope_jit
 from rope_jit._patch.recognise import guesses
+from rope_jit._patch.run import repeats
 from support.models import calls
 from support.small_models import imported, seeds
 
@@ -192,6 +193,7 @@ def observed(program, layer, trains, is_eager):
 @pytest.mark.parametrize(("backend", "sample"), [(None, 100), ("aot_eager", 3), ("inductor", 0)])
 def test_a_changed_function_keeps_its_results(backend, sample, tmp_path, monkeypatch):
     monkeypatch.setattr(guesses, "_MOST_GUESSES", 4)  # They take long, and only set the report.
+    monkeypatch.setattr(repeats, "RUNS_BEFORE_PREPARING", 0)
     if not seeds(sample):
         pytest.skip("it is slow, and runs with ROPE_JIT_TEST_SEEDS")
     failures, launched = [], 0

@@ -20,7 +20,7 @@ def proofs(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize(("name", "most"), [("llama", 35), ("qwen3", 80), ("persimmon", 240)])
+@pytest.mark.parametrize(("name", "most"), [("llama", 18), ("qwen3", 30), ("persimmon", 90)])
 @torch.no_grad()
 def test_a_repeated_decode_step_takes_the_short_path(name, most, proofs, monkeypatch):
     model, _ = build(name, "cpu")

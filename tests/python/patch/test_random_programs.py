@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rope_jit
+from rope_jit._patch.run import repeats
 from support.small_models import imported, seeds
 
 # Each takes and leaves `q` as [B, S, H, D], with `other` a second stream's norm, or uses it.
@@ -59,6 +60,10 @@ ROTATIONS = [
     "cos, sin = tables(q); q = turn(q, cos, sin); q = self.two(q)",
     "cos, sin = tables(q[:, 1:]); q[:, 1:] = turn(q[:, 1:], cos, sin)",
     "cos, sin = tables(q[:, :1]); q = torch.cat([turn(q[:, :1], cos, sin), q[:, 1:]], 1)",
+    "a, b = q.chunk(2, -1); q = torch.cat([turn(a, *tables(a)), turn(b, *tables(b)[::-1])], -1)",
+    "a, b = q.chunk(2, -1); q = torch.cat([turn(b, *tables(a)), turn(a, *tables(b)[::-1])], -1)",
+    "a, b = q[..., :2], q[..., 2:4]; c, d = tables(a); "
+    "q = torch.cat([turn(a, c, d), turn(b, d, c), q[..., 4:]], -1)",
 ]
 PROGRAM = """
 import torch
@@ -107,7 +112,8 @@ def results(layer, inputs):
     return outputs, torch.autograd.grad(loss, sources, materialize_grads=True)
 
 
-def test_random_programs_keep_their_results(tmp_path):
+def test_random_programs_keep_their_results(tmp_path, monkeypatch):
+    monkeypatch.setattr(repeats, "RUNS_BEFORE_PREPARING", 1)
     fused = 0
     for seed in seeds(60):
         layer, body = random_layer(seed, tmp_path)
@@ -120,8 +126,10 @@ def test_random_programs_keep_their_results(tmp_path):
         try:
             for _ in range(2):
                 torch.testing.assert_close(results(layer, inputs), expected, rtol=1e-3, atol=1e-4)
-            with torch.no_grad():
-                torch.testing.assert_close(layer(*inputs), expected[0], rtol=1e-3, atol=1e-4)
+            for _ in range(3):
+                with torch.no_grad():
+                    outputs = layer(*[each.clone() for each in inputs])
+                torch.testing.assert_close(outputs, expected[0], rtol=1e-3, atol=1e-4)
         except Exception as error:
             pytest.fail(f"seed {seed}:\n{body}\n{error!r}")
         assert "could not be read" not in repr(report)

@@ -90,6 +90,7 @@ class Use:
     role: SiteRole | CutRole
     is_live: bool
     is_projected: bool = False  # For a norm: its input is a linear layer's result.
+    cuts: tuple[CutRole, ...] = ()  # For a rotation: those of which it was given a part.
 
 
 @dataclass

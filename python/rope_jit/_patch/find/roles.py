@@ -162,12 +162,7 @@ class Reader(Flow):
                 any(not is_real for _, is_real in each.marks) for each in x.items or [UNKNOWN]
             ):
                 return replace(self.made_real(x).view(), is_projected=False)
-            turned = _fresh(x, ROTATION)
-            for role in turned:
-                role.is_lazy = True
-            for use, _ in x.marks if turned else ():
-                if isinstance(use.role, CutRole):
-                    use.role.is_joined = True
+            _join(x)
         if (step := self._role(node, StepRole(callee, name))) is not None:
             step.uses |= {use for use, _ in found.marks}
         return UNKNOWN if callee is isinstance else found
@@ -225,6 +220,8 @@ class Reader(Flow):
             return self._opaque(arguments)
         role.is_live |= self.live
         self.visits[-1].frame.habits.add(Habits(multiplies=True, shows_rotation=True))
+        first = [use.role for each in arguments.values()[:1] for use, _ in each.marks]
+        cuts = {each for each in first if isinstance(each, CutRole)}
         for use, is_real in frozenset().union(*(value.marks for value in arguments.values())):
             if isinstance(use.role, CutRole):
                 use.role.is_rotated = True
@@ -233,7 +230,7 @@ class Reader(Flow):
         if self.latest is not None and self.latest.role.function is role.function:
             assert isinstance(self.latest.role, SiteRole)
             role.is_lazy = self.latest.role.is_lazy = True
-        self.latest = Use(role, self.live)
+        self.latest = Use(role, self.live, cuts=(*cuts,))
         return Value(own_marks=frozenset({(self.latest, False)}))
 
     def _normalise(self, key: Any, new: SiteRole, arguments: Arguments) -> Value:
@@ -384,6 +381,9 @@ class Reader(Flow):
         self.scopes = self.scopes if carries else outer
         entering = {use for each in values for use, _ in each.marks}
         frame.entering |= entering
+        # A module that returns the norm of its own projection makes a hidden state.
+        for use in {use for use, _ in result.marks} - entering if child is not None else ():
+            use.is_projected = False
         frame.passing |= {use for use, is_real in result.marks if not is_real} | (
             entering - self.needed
         )
@@ -412,6 +412,21 @@ def _fresh(value: Value, kind: str) -> list[SiteRole]:
     """Return the roles whose results a value holds, as long as nothing has needed them."""
     roles = [use.role for use, is_real in value.marks if not is_real]
     return [role for role in roles if isinstance(role, SiteRole) and role.kind == kind]
+
+
+def _join(parts: Value) -> None:
+    """Where a rotation's result is among the parts of a `cat`, have one launch make them all."""
+    turned = _fresh(parts, ROTATION)
+    for role in turned:
+        role.is_lazy = True
+    cuts = [cut for use, _ in parts.marks for cut in use.cuts]
+    for cut in cuts:
+        cut.is_joined |= cuts.count(cut) > 1
+    for use, _ in parts.marks if turned else ():
+        if isinstance(use.role, CutRole):
+            use.role.is_joined = True
+        elif use.is_projected and not use.role.is_lazy:
+            _take(use, None, "")
 
 
 def _take(use: Use, rotation: SiteRole | None, side: str) -> None:

@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rope_jit._patch.expressions import DTYPES, NotShownError, covers, lies_in, memory_order
+from rope_jit._patch.expressions import (
+    DTYPES,
+    Call,
+    NotShownError,
+    call,
+    covers,
+    lies_in,
+    memory_order,
+)
 from rope_jit._patch.recognise import indices, origins
 from rope_jit._patch.recognise.indices import Box, Counter, Index
 from rope_jit._patch.recognise.phantoms import Phantom, Read, Write
@@ -30,6 +38,7 @@ class Norm(NamedTuple):
     offset: float
     by_head: bool  # Whether the weight and the bias differ along the last dimension but one.
     saved: tuple[int, ...]  # What the model's own backward reads, and so nobody may overwrite.
+    constant: Call | None  # The weight of a norm that has a number in its place.
 
 
 class _Atom(NamedTuple):
@@ -178,20 +187,29 @@ def recognise(result: Phantom) -> Norm:
     algebra = _Algebra(int(result.shape[-1]))
     (box, terms), *others = indices.cover(result.shape, lambda box: algebra.of(result.read(), box))
     *rest, main = sorted(terms, key=lambda term: len(term.powers))
-    if others or len(rest) > 1 or not _same(main.scale, 1.0):
+    if others or len(rest) > 1:
         raise NotShownError(_OTHER)
     divisors = [(atom, power) for atom, power in main.powers if power != 1]
     factors = [atom for atom, power in main.powers if power == 1]
     found = [
-        (number, kind, eps, [each for each in factors if not _same(each, value)])
+        (
+            number,
+            kind,
+            eps,
+            main.scale * factor,
+            [each for each in factors if not _same(each, value)],
+        )
         for number, x in algebra.inputs.items()
         if x.shape == result.shape and len(divisors) == 1
-        for kind, eps, value, divisor in _formulas(algebra, number, box, divisors[0][0])
+        for kind, eps, factor, value, divisor in _formulas(algebra, number, box, divisors[0][0])
         if _same(divisor, divisors[0]) and any(_same(each, value) for each in factors)
     ]
-    if not found or len(found[0][3]) > 1:
+    if not found:
         raise NotShownError(_OTHER)
-    number, kind, eps, weights = found[0]
+    number, kind, eps, factor, weights = found[0]
+    factor = 1.0 if _same(factor, 1.0) else factor
+    if len(weights) > 1 or (factor != 1.0 and (weights or rest)):
+        raise NotShownError(_OTHER)
     offset, weight = 0.0, _of(weights[0]) if weights else None
     if weights and weights[0].name == "terms":
         offset, weight = _without_number(weights[0].terms)
@@ -199,7 +217,11 @@ def recognise(result: Phantom) -> Norm:
     ranks = {algebra.inputs[each].dim() for each in vectors if each is not None}
     _require_fit(algebra, algebra.inputs[number], result, ranks)
     saved = tuple(sorted(algebra.saved))
-    return Norm(number, vectors[0], vectors[1], kind, eps, offset, ranks == {2}, saved)
+    filled = call(
+        "aten.full.default", (algebra.width,), factor, dtype=torch.float32, device=result.device
+    )
+    constant = None if factor == 1.0 else filled
+    return Norm(number, vectors[0], vectors[1], kind, eps, offset, ranks == {2}, saved, constant)
 
 
 def _without_number(terms: _Sum) -> tuple[float, _Sum]:
@@ -210,19 +232,23 @@ def _without_number(terms: _Sum) -> tuple[float, _Sum]:
 
 
 def _formulas(algebra: _Algebra, x: int, box: Box, divisor: _Atom) -> list[tuple[Any, ...]]:
-    """Return each kind of norm of `x` with the divisor's epsilon, its dividend and its divisor."""
+    """Return each kind of norm of `x` with an epsilon and a factor, its dividend and its divisor."""
     own, row = (_of(_Atom("input", x, each)) for each in (box, (*box[:-1], algebra.channel)))
     if divisor.name == "max":
         length = _power(_total(_power(row, 2)), 0.5)
-        return [("l2", divisor.value, own[0].powers[0][0], (divisor._replace(terms=length), -1.0))]
+        root = divisor._replace(terms=length), -1.0
+        return [("l2", divisor.value, 1.0, own[0].powers[0][0], root)]
     if divisor.name != "terms" or (eps := _without_number(divisor.terms)[0]) <= 0:
         return []
-    mean, formulas = _total(row, -1 / algebra.width), []
-    for kind, value, inner in (("rms", own, row), ("layer", own + mean, row + mean)):
-        terms = (*_total(_power(inner, 2), 1 / algebra.width), _Term(eps))
+    width, formulas = algebra.width, []
+    mean = _total(row, -1 / width)
+    # A sum in the place of the mean gives a smaller RMSNorm, with a smaller epsilon.
+    kinds = ("rms", own, row, 1), ("layer", own + mean, row + mean, 1), ("rms", own, row, width)
+    for kind, value, inner, times in kinds:
+        terms = (*_total(_power(inner, 2), times / width), _Term(eps))
         for order in (terms, terms[::-1]):
             root = _Atom("terms", terms=order), -0.5
-            formulas.append((kind, eps, _single(value).powers[0][0], root))
+            formulas.append((kind, eps / times, times**-0.5, _single(value).powers[0][0], root))
     return formulas
 
 

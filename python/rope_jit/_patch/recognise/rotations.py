@@ -16,7 +16,7 @@ LAYOUTS = ("bshd", "bhsd", "sbhd")
 OTHER_ORDER = "its result lies in memory as none of ours does"
 # A flat tensor with adjacent pairs rotates alike under any split into heads.
 _FLAT_HEAD = 128
-_MOST_AXES = 4
+MOST_AXES = 4
 
 
 class Rotation(NamedTuple):
@@ -216,7 +216,7 @@ def _pairs(channels: dict[int, Channel]) -> tuple[int, list[tuple[int, int]], di
         (adjacent, adjacent, {"pairing": "interleaved"}),
         (adjacent, halves, {"pairing": "interleaved_to_half"}),
     ]
-    if 2 * sum(split) == width and len(split) <= _MOST_AXES:
+    if 2 * sum(split) == width and len(split) <= MOST_AXES:
         choices.append((sections, sections, {"pairing": "half_by_axis", "split": tuple(split)}))
     for read, written, options in choices:
         if all(

@@ -49,6 +49,8 @@ def rewrite(
     first = 0
     while is_entry and first < len(node.body) - 1 and not rewriter.has_role(node.body[first]):
         first += 1  # Nothing is lazy yet.
+    if not rewriter.is_crossed:
+        rewriter.note_skipped_rotation(node.body)
     node.body = (
         node.body[:first] + rewriter.prologue(node.body[0]) + rewriter.block(node.body[first:])
     )
@@ -95,6 +97,7 @@ class _Rewriter(ast.NodeTransformer):
         }
         self.last_uses, self.tried = variables.last_uses(node), variables.tried(node)
         self.names: dict[str, Any] = {}
+        self.skipped: ast.stmt | None = None
         self.inside: list[Any] = [node]  # The functions around what is being rewritten.
         # The `with`s around it, with their functions.
         self.contexts: list[tuple[ast.AST, str]] = []
@@ -112,6 +115,18 @@ class _Rewriter(ast.NodeTransformer):
     def has_role(self, statement: ast.stmt) -> bool:
         nodes = set(ast.walk(statement))
         return not nodes.isdisjoint({*self.roles, *self.cuts, *self.private.values()})
+
+    def note_skipped_rotation(self, body: list[ast.stmt]) -> None:
+        """Where the last rotation has a condition, tell the scope when that does not hold."""
+        sites = {node for node, role in self.roles.items() if not isinstance(role, StepRole)}
+        last = next((each for each in body[::-1] if not sites.isdisjoint(ast.walk(each))), None)
+        if isinstance(last, ast.If) and not last.orelse and self.tainted:
+            last.orelse = [ast.copy_location(ast.Pass(), last)]
+            self.skipped = last.orelse[0]
+
+    def visit_Pass(self, node: ast.Pass) -> ast.AST:
+        told = ast.copy_location(ast.Expr(self._scope("expect_no_rotation")), node)
+        return told if node is self.skipped else node
 
     def prologue(self, like: ast.stmt) -> list[ast.stmt]:
         """Return statements that make real those parameters which other code can see."""

@@ -8,8 +8,9 @@ from rope_jit._patch import expressions
 from rope_jit._patch.expressions import Cut, Expression, Facts, NotShownError, call
 from rope_jit._patch.recognise import indices
 from rope_jit._patch.recognise.rotations import LAYOUTS, Rotation
-from rope_jit._patch.run.regions import APART, Operand, Region, Stage
+from rope_jit._patch.run.regions import Operand, Region
 from rope_jit._patch.run.replay import Replay
+from rope_jit._patch.run.stages import APART
 
 _MOST_TENSORS = 4
 
@@ -69,21 +70,13 @@ def _axes(region: Region) -> tuple[str, list[str | None]]:
     raise NotShownError(APART)
 
 
-def _own_tables(stage: Stage) -> dict[str, Expression]:
-    assert type(stage.form) is Rotation
-    return {
-        name: expressions.replace_slots(x, lambda slot: stage.inputs[slot.number])
-        for name, x in stage.form.tables
-    }
-
-
 def _tables(operands: list[Operand], tokens: int, layout: str) -> tuple[dict[str, Any], int]:
     """Return the options that rotate a region, and the row of its first token."""
     turned = [(each, each.rotation) for each in operands if each.rotation is not None]
     if not turned:
         return {}, 0
     forms = [stage.form for _, stage in turned if type(stage.form) is Rotation]
-    tables = [_own_tables(stage) for _, stage in turned]
+    tables = [stage.tables() for _, stage in turned]
     first, options = turned[0][0], dict(forms[0].options)
     begin, end = first.tokens[0], turned[-1][0].tokens[1]
     for (before, _), (operand, _), form, own in zip(

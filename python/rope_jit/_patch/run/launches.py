@@ -14,8 +14,9 @@ from rope_jit._patch.recognise.rotations import Rotation
 from rope_jit._patch.report import Outcome
 from rope_jit._patch.run import regions
 from rope_jit._patch.run.jobs import Job, can_join, dims, job_of
-from rope_jit._patch.run.regions import Operand, Stage
+from rope_jit._patch.run.regions import Operand
 from rope_jit._patch.run.replay import Replay, facts_like
+from rope_jit._patch.run.stages import Stage
 
 
 class Step(NamedTuple):
@@ -228,8 +229,10 @@ def _norm_options(
         form = stage and stage.form
         numbers = (form.weight, form.bias) if type(form) is Norm else (None, None)
         slots = [stage.inputs[n] if stage and n is not None else None for n in numbers]
-        for values, slot in zip(vectors.values(), slots, strict=True):
-            values.append(slot)
+        vectors["norm_weight"].append(
+            form.constant if type(form) is Norm and form.constant else slots[0]
+        )
+        vectors["norm_bias"].append(slots[1])
         if stage is not None and type(form) is Norm and torch.is_grad_enabled():
             saved = [stage.inputs[number] for number in form.saved]
             private += [each.number for each in (x, *slots) if each and each not in saved]

@@ -9,18 +9,9 @@ from rope_jit._patch.recognise.indices import Box, Counter, Index
 from rope_jit._patch.recognise.norms import MOST_HEADS, Norm
 from rope_jit._patch.recognise.phantoms import Phantom, Write
 from rope_jit._patch.recognise.rotations import Rotation
-from rope_jit._patch.report import Place
+from rope_jit._patch.run.stages import APART, Stage, side_by_side
 
 Ranges = list[tuple[int, int]]  # A start and a count for each of four dimensions.
-APART = "no one launch gives it"
-
-
-class Stage(NamedTuple):
-    """A call that a site has taken. `inputs` are what the slots of its form stand for."""
-
-    form: Norm | Rotation
-    inputs: tuple[Slot | None, ...]
-    place: Place
 
 
 class _Visit(NamedTuple):
@@ -89,7 +80,8 @@ def region_of(result: Phantom, head_dim: int) -> Region:
     parts = [part for _, part in indices.cover(shape, ask)]
     groups: list[list[_Part]] = []
     for part in sorted(parts, key=lambda part: (part.rotation is None, -len(_counters(part.box)))):
-        homes = [each for each in groups if part.rotation is None and _continues(each[0], part)]
+        homes = [each for each in groups if _continues(each[0], part)]
+        homes = [h for h in homes if part.rotation is None or h[0].ranges[:3] == part.ranges[:3]]
         groups += [] if homes else [[]]
         (homes or groups)[-1].append(part)
 
@@ -99,7 +91,10 @@ def region_of(result: Phantom, head_dim: int) -> Region:
         for axis in range(4):
             if ranges[axis][1] != shape[axis] or (part.ranges[axis][1] != shape[axis] and axis < 3):
                 _name(axes, axis, "s")
-    operands = [_operand(part, ranges, shape, axes) for ranges, part in found]
+    operands = []
+    for (ranges, first), group in zip(found, groups, strict=True):
+        windows = [part for part in group if part is first or part.rotation is not None]
+        operands.append(_join_windows([_operand(part, ranges, shape, axes) for part in windows]))
     if "s" in axes:
         spans = [ranges[axes.index("s")] for ranges, _ in found]
         operands = [
@@ -196,6 +191,19 @@ def _operand(part: _Part, ranges: Ranges, shape: list[int], axes: list[str]) -> 
         across = _spans_heads(part.norm, normed, box, shape, axes)
         operand = operand._replace(norm=part.norm.stage, across_heads=across)
     return operand if part.rotation is None else _rotated(operand, part, part.rotation, axes)
+
+
+def _join_windows(windows: list[Operand]) -> Operand:
+    """Return one operand for windows of channels that lie side by side and each have a rotation."""
+    first, *others = windows = sorted(windows, key=lambda each: each.rotary_offset)
+    if not others:
+        return first
+    stages = [each.rotation for each in windows if each.rotation is not None]
+    for before, stage, each in zip(windows, stages, others, strict=False):
+        end = before.rotary_offset + stage.options()["rotary_dim"]
+        if each != before._replace(rotation=each.rotation, rotary_offset=end):
+            raise NotShownError(APART)
+    return first._replace(rotation=side_by_side(stages))
 
 
 def _spans_heads(norm: _Visit, own: Box, box: Box, shape: list[int], axes: list[str]) -> bool:

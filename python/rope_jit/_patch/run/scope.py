@@ -133,6 +133,11 @@ class Scope:
         for each, result in zip(together, results, strict=True):
             each.tensor, each.root, each.sources, each.is_waiting = result, None, {}, False
 
+    def expect_no_rotation(self) -> None:
+        """Let the norms that are still lazy share a launch, rather than have their inputs copied."""
+        for family in self._families():
+            family.is_waiting = family.base is None and not family.is_taken
+
     def barrier(self) -> None:
         """Prepare for code that may write anything that it can reach."""
         families = self._families()

@@ -23,9 +23,9 @@ from rope_jit._patch.report import Place
 from rope_jit._patch.run import programs
 from rope_jit._patch.run.lazy import EAGER, Lazy, Value, materialise
 from rope_jit._patch.run.prover import CHANGED, Found, Plan, Prover
-from rope_jit._patch.run.regions import Stage
 from rope_jit._patch.run.scope import Scope
 from rope_jit._patch.run.sources import Source
+from rope_jit._patch.run.stages import Stage
 
 
 class Site(Prover):
@@ -154,7 +154,9 @@ class Helper:
         if is_dynamo_compiling() and programs.is_opaque(callee):
             return functools.partial(_call_own, callee)
         if isinstance(callee, functools.partial):
-            return functools.partial(self.choose(scope, callee.func), *callee.args, **callee.keywords)
+            return functools.partial(
+                self.choose(scope, callee.func), *callee.args, **callee.keywords
+            )
         function, owner = resolve(callee)
         reason = "" if self.is_for(function) else CHANGED
         if isinstance(callee, Module) and not reason:
