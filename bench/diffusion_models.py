@@ -63,40 +63,32 @@ def wan_repository(options: Namespace) -> Workload:
     return Workload(title, module.eval(), lambda: mixed, 3, modes=("eager",))  # It is no one graph.
 
 
+def two_streams(name: str, cls: type, heads: int, text: int, image: int, **inputs: Any) -> Workload:
+    dim = heads * 128
+    streams = {"hidden_states": noise(1, image, dim), "encoder_hidden_states": noise(1, text, dim)}
+    title = f"{name} block, {heads} heads, {text} + {image} tokens"
+    return block(title, cls(dim, heads, 128), 10, **streams, temb=noise(1, dim), **inputs)
+
+
 def flux(options: Namespace) -> Workload:
-    from diffusers.models.transformers import transformer_flux
+    from diffusers.models.transformers.transformer_flux import FluxPosEmbed, FluxTransformerBlock
 
     heads, text, side = (2, 4, 4) if options.tiny else (24, 512, 64)
-    dim = heads * 128
     image_ids = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
     ids = torch.cat([image_ids.new_zeros(text, 3), image_ids])
-    return block(
-        f"Flux block, {heads} heads, {text} + {side * side} tokens",
-        transformer_flux.FluxTransformerBlock(dim, heads, 128),
-        10,
-        hidden_states=noise(1, side * side, dim),
-        encoder_hidden_states=noise(1, text, dim),
-        temb=noise(1, dim),
-        image_rotary_emb=transformer_flux.FluxPosEmbed(10000, [16, 56, 56])(ids),
-    )
+    table = FluxPosEmbed(10000, [16, 56, 56])(ids)
+    return two_streams("Flux", FluxTransformerBlock, heads, text, side**2, image_rotary_emb=table)
 
 
 def qwen_image(options: Namespace) -> Workload:
     from diffusers.models.transformers import transformer_qwenimage
 
     heads, text, side = (2, 4, 4) if options.tiny else (24, 512, 64)
-    dim = heads * 128
     rope = transformer_qwenimage.QwenEmbedRope(10000, [16, 56, 56], scale_rope=True)
-    return block(
-        f"Qwen-Image block, {heads} heads, {text} + {side * side} tokens",
-        transformer_qwenimage.QwenImageTransformerBlock(dim, heads, 128),
-        10,
-        hidden_states=noise(1, side * side, dim),
-        encoder_hidden_states=noise(1, text, dim),
-        encoder_hidden_states_mask=None,
-        temb=noise(1, dim),
-        image_rotary_emb=rope([(1, side, side)], max_txt_seq_len=text, device=options.device),
-    )
+    tables = rope([(1, side, side)], max_txt_seq_len=text, device=options.device)
+    inputs = {"encoder_hidden_states_mask": None, "image_rotary_emb": tables}
+    cls = transformer_qwenimage.QwenImageTransformerBlock
+    return two_streams("Qwen-Image", cls, heads, text, side**2, **inputs)
 
 
 def cogvideox(options: Namespace) -> Workload:

@@ -217,7 +217,7 @@ def has_hooks(module: Module) -> bool:
     try:
         if is_dynamo_compiling():
             found = [getattr(module, name) for name in own]
-            return any([bool(each) for each in found + [getattr(holder, name) for name in shared]])
+            return any(len(each) for each in found + [getattr(holder, name) for name in shared])
         return _native.has_hooks(module)
     except AttributeError as error:
         raise _missing(f"the modules' {error.name}", "patch") from None

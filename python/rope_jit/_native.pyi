@@ -41,7 +41,7 @@ def check_values(tensors: _Tensors, outputs: _Tensors, options: _Options, /) -> 
 
 class Prepared:
     def run(self, *inputs: Tensor) -> _Tensors | None:
-        """Return new outputs; or None if PyTorch must see the call, or an input's layout differs."""
+        """Return new outputs, or None if PyTorch must see the call or a layout has changed."""
 
 def prepare(
     tensors: _Tensors,
@@ -52,7 +52,7 @@ def prepare(
     describe: Callable[[Tensor], object],
     /,
 ) -> Prepared:
-    """Read a call whose tensors are all views of the owners, to run it later on others like them."""
+    """Read a call whose tensors are views of the owners, to run it later on others like them."""
 
 def has_hooks(module: Module, /) -> bool:
     """Tell whether calling a module does more than run its forward."""

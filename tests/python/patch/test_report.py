@@ -178,16 +178,16 @@ def test_a_global_that_is_written_is_named():
     assert re.search(r"it writes to `TABLES` \(line \d+ of test_report.py", report.left[""])
 
 
-class OnTheSphere(torch.nn.Module):
+class EpsilonOutside(torch.nn.Module):
     def _norm(self, x):
-        return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+        return x / (torch.sqrt(x.square().mean(-1, keepdim=True)) + 1e-6)
 
     def forward(self, x):
         return self._norm(x.float()).type_as(x)
 
 
 def test_a_norm_that_is_not_fused_is_left_with_its_reason():
-    module = Normed(OnTheSphere())
+    module = Normed(EpsilonOutside())
     report = rope_jit.patch(module)
     for _ in range(2):
         assert report.replaced == {"": "turn of Normed"}

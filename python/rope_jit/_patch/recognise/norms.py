@@ -232,7 +232,7 @@ def _without_number(terms: _Sum) -> tuple[float, _Sum]:
 
 
 def _formulas(algebra: _Algebra, x: int, box: Box, divisor: _Atom) -> list[tuple[Any, ...]]:
-    """Return each kind of norm of `x` with an epsilon and a factor, its dividend and its divisor."""
+    """Return each kind of norm of `x` with its epsilon, factor, dividend and divisor."""
     own, row = (_of(_Atom("input", x, each)) for each in (box, (*box[:-1], algebra.channel)))
     if divisor.name == "max":
         length = _power(_total(_power(row, 2)), 0.5)

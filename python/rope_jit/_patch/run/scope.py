@@ -134,7 +134,7 @@ class Scope:
             each.tensor, each.root, each.sources, each.is_waiting = result, None, {}, False
 
     def expect_no_rotation(self) -> None:
-        """Let the norms that are still lazy share a launch, rather than have their inputs copied."""
+        """Let the norms that are still lazy share a launch, so that no input is copied."""
         for family in self._families():
             family.is_waiting = family.base is None and not family.is_taken
 

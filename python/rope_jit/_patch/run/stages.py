@@ -35,7 +35,7 @@ class Stage(NamedTuple):
 
 
 def side_by_side(stages: list[Stage]) -> Stage:
-    """Return one rotation for those of neighbouring windows, such as one for each axis of a grid."""
+    """Return one rotation for those of neighbouring windows, such as those of a grid's axes."""
     form, tables = stages[0].form, [stage.tables() for stage in stages]
     assert type(form) is Rotation
     widths = [stage.options()["rotary_dim"] for stage in stages]
