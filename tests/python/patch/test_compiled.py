@@ -7,6 +7,7 @@ import rope_jit
 from support.models import calls
 from support.small_models import imported
 from support.stand_ins import assert_same, heads
+from support.versions import COMPILES_PATCHES
 
 BETWEEN = [
     "v = super().double_of(v); k = super().normalised(v); v = turn(k, cos, sin)",
@@ -48,4 +49,4 @@ def test_what_compiled_whole_still_does(line, tmp_path):
     torch.compiler.reset()
     before = calls("cpu")
     assert_same(torch.compile(module, fullgraph=True, backend="eager")(*inputs), expected)
-    assert calls("cpu") > before
+    assert (calls("cpu") > before) == COMPILES_PATCHES

@@ -7,6 +7,7 @@ import rope_jit
 from support import stand_ins
 from support.models import calls
 from support.stand_ins import STAND_INS, TextAttention, assert_same, attend, results, text_inputs
+from support.versions import when_compiled
 
 
 @pytest.mark.parametrize("name", STAND_INS)
@@ -40,7 +41,7 @@ def test_each_compiles_whole(name):
     torch.compiler.reset()
     before = calls("cpu")
     assert_same(torch.compile(module, fullgraph=True, backend="eager")(*inputs), expected)
-    assert calls("cpu") - before == launches
+    assert calls("cpu") - before == when_compiled(launches)
 
 
 def test_a_shard_follows_its_rank(monkeypatch):

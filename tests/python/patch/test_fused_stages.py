@@ -18,6 +18,7 @@ from support.stand_ins import (
     swap,
     text_inputs,
 )
+from support.versions import when_compiled
 
 
 def check(module, inputs, device, launches):
@@ -258,4 +259,4 @@ def test_the_stages_compile_whole(make):
     assert_same(results(compiled, inputs), expected)
     before = calls("cpu")
     compiled(*inputs)
-    assert calls("cpu") == before + 1
+    assert calls("cpu") == before + when_compiled(1)

@@ -9,6 +9,7 @@ import torch
 import rope_jit
 from support.models import calls
 from support.stand_ins import TextAttention, assert_same, attend, results, swap, text_inputs
+from support.versions import not_on_oldest
 
 kernels = pytest.importorskip("kernels")
 
@@ -32,7 +33,9 @@ def install_a_kernel(layer):
     own.forward = types.MethodType(lambda self, q, k, cos, sin: (q, k), own)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=not_on_oldest("cannot compile the wrapper"))]
+)
 def test_it_is_fused_like_the_plain_function(compiled):
     layer, inputs = Attention(), text_inputs()
     expected = results(layer, inputs)

@@ -11,6 +11,7 @@ from rope_jit import _apply
 from rope_jit._patch.run import repeats
 from support.models import calls
 from support.stand_ins import ScaleNorm, assert_same, heads, results, turn
+from support.versions import when_compiled
 
 
 class Base(nn.Module):
@@ -243,4 +244,4 @@ def test_so_it_is_when_compiled(cls):
     assert_same(results(compiled, inputs), expected)
     before = calls("cpu")
     compiled(*inputs)
-    assert calls("cpu") - before == cls.launches
+    assert calls("cpu") - before == when_compiled(cls.launches)

@@ -12,6 +12,7 @@ from rope_jit._patch.recognise import guesses
 from rope_jit._patch.run import repeats
 from support.models import calls
 from support.small_models import imported, seeds
+from support.versions import COMPILES_PATCHES
 
 PROGRAM = """
 import math, random, types
@@ -220,4 +221,5 @@ def test_a_changed_function_keeps_its_results(backend, sample, tmp_path, monkeyp
         except Exception as error:
             failures.append(f"seed {seed}, {change}: {error!r:.300}")
     assert not failures, "\n".join(failures)
-    assert launched > len(seeds(sample)) / 2
+    if COMPILES_PATCHES or not backend:
+        assert launched > len(seeds(sample)) / 2

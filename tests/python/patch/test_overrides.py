@@ -9,6 +9,7 @@ import torch
 import rope_jit
 from support.models import randomise_norms
 from support.small_models import assert_same, build, counted, decoder
+from support.versions import not_on_oldest, when_compiled
 
 diffusers = pytest.importorskip("diffusers")
 transformers = pytest.importorskip("transformers")
@@ -188,7 +189,7 @@ def test_traces_and_exports(name):
     expected = module(ids)
     rope_jit.patch(module)
     assert_same(torch.jit.trace(module, ids)(ids), expected)
-    exported = torch.export.export(module, (ids,))
+    exported = torch.export.export(module, (ids,), strict=False)
     assert "rope_jit" in exported.graph_module.code
     assert_same(exported.module()(ids), expected)
 
@@ -201,16 +202,17 @@ def test_patch_and_undo_reach_a_model_that_was_compiled(backend):
     compiled = torch.compile(model, backend=backend)
     expected = compiled(**inputs)[0]
     with rope_jit.patch(model):
-        assert_same(counted(compiled, inputs, "cpu"), (expected, 2))
+        assert_same(counted(compiled, inputs, "cpu"), (expected, when_compiled(2)))
     assert_same(counted(compiled, inputs, "cpu"), (expected, 0))
 
     torch.compiler.reset()
     with rope_jit.patch(model):
-        assert counted(compiled, inputs, "cpu")[1] == 2
+        assert counted(compiled, inputs, "cpu")[1] == when_compiled(2)
     assert counted(compiled, inputs, "cpu")[1] == 0
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["patched-first", "sharded-first"])
+@not_on_oldest("needs a GPU for fully_shard")
 def test_fsdp_runs_the_patch_until_it_is_undone(first):
     from torch.distributed.fsdp import fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore

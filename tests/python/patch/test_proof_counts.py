@@ -20,6 +20,7 @@ def proofs(monkeypatch):
     return made
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="without the exchange API, more is Python")
 @pytest.mark.parametrize(("name", "most"), [("llama", 18), ("qwen3", 30), ("persimmon", 90)])
 @torch.no_grad()
 def test_a_repeated_decode_step_takes_the_short_path(name, most, proofs, monkeypatch):

@@ -9,6 +9,7 @@ import rope_jit
 from rope_jit._patch.recognise import norms
 from support.small_models import LATENT, assert_same, build, counted, decoder
 from support.stand_ins import POLLS, Calls, Normed, ScaleNorm, heads, turn
+from support.versions import not_on_oldest
 
 diffusers = pytest.importorskip("diffusers")
 transformers = pytest.importorskip("transformers")
@@ -196,6 +197,7 @@ def test_a_norm_that_is_not_fused_is_left_with_its_reason():
 
 
 @pytest.mark.parametrize(("library", "name"), compare.models(sample=10, seed=0))
+@not_on_oldest("cannot run flex_attention under the census")
 def test_a_sample_of_the_census_has_no_fault(library, name):
     row = compare.examine(library, name)
     assert not row.faults
