@@ -34,8 +34,9 @@ Prepared::Prepared(const PyTorch& torch, const Call& call, const nb::tuple& inpu
   if (owners.size() > kMostBuffers) refuse("a call cannot have {} tensors", owners.size());
   inputs_.assign(owners.begin(), owners.begin() + static_cast<std::ptrdiff_t>(inputs.size()));
   for (const nb::handle tensor : outputs) {
-    outputs_.push_back(
-        {nb::tuple(tensor.attr("shape")), tensor.attr("stride")(), tensor.attr("dtype")});
+    // The quick allocator takes no torch.Size.
+    const nb::object shape = checked(PySequence_Tuple(tensor.attr("shape").ptr()));
+    outputs_.push_back({shape, tensor.attr("stride")(), tensor.attr("dtype")});
   }
 
   Gradients none;
