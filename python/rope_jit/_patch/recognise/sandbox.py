@@ -262,7 +262,7 @@ class Sandbox:
         return self.wrap(method)(self.wrap(path), *given, **named)
 
     def _call_trusted(self, row: trusted.Row, path: Path, given: Any, named: dict[str, Any]) -> Any:
-        if type(path.value) is MethodType:
+        if trusted.is_autograd_apply(path.value):
             self.watched(path.attribute("__self__"))
         else:
             self.reads.require_same(path.expression, path.value)

@@ -10,7 +10,7 @@ import sys
 import typing
 from collections.abc import Callable
 from importlib import metadata
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -126,9 +126,17 @@ ROWS = (
 )
 
 
+def is_autograd_apply(callee: Any) -> bool:
+    """Tell whether this is PyTorch's `apply` of an `autograd.Function`, in Python or built in."""
+    cls = callee.__self__ if isinstance(callee, MethodType | BuiltinFunctionType) else None
+    if not (isinstance(cls, type) and issubclass(cls, torch.autograd.Function)):
+        return False
+    return bool(callee == vars(torch.autograd.Function)["apply"].__get__(None, cls))
+
+
 def row_of(callee: Any) -> Row | None:
     """Return the row of a function, or of the `apply` of an `autograd.Function`."""
-    if getattr(callee, "__func__", None) is torch.autograd.Function.apply.__func__:  # type: ignore[attr-defined]
+    if is_autograd_apply(callee):
         callee = callee.__self__
     if not isinstance(callee, FunctionType | BuiltinFunctionType | type):
         return None
