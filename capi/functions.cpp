@@ -79,10 +79,20 @@ int32_t ropejit_backward(RopejitRuntime* runtime, const RopejitCall* forward,
   });
 }
 
-int32_t ropejit_workspace_size(const RopejitCall* forward, size_t* elements) {
+int32_t ropejit_shift(RopejitRuntime* runtime, const RopejitCall* call, const DLTensor* workspace,
+                      void* stream) {
   return guarded([&] {
-    *not_null(elements, "elements") =
-        ropejit::workspace_size(without_outputs(*not_null(forward, "forward")));
+    not_null(runtime, "runtime")
+        ->runtime.shift(shift_of(*not_null(call, "call")), workspace_of(workspace),
+                        static_cast<ropejit::Stream>(stream));
+  });
+}
+
+int32_t ropejit_workspace_size(const RopejitCall* call, size_t* elements) {
+  return guarded([&] {
+    *not_null(elements, "elements") = is_shift(*not_null(call, "call"))
+                                          ? ropejit::workspace_size(shift_of(*call))
+                                          : ropejit::workspace_size(without_outputs(*call));
   });
 }
 
@@ -91,7 +101,8 @@ int32_t ropejit_kernel_name(const RopejitCall* call, const RopejitGradients* gra
   return guarded([&] {
     thread_local std::string kept;
     if (gradients == nullptr) {
-      kept = ropejit::kernel_name(call_of(*not_null(call, "call")));
+      kept = is_shift(*not_null(call, "call")) ? ropejit::kernel_name(shift_of(*call))
+                                               : ropejit::kernel_name(call_of(*call));
     } else {
       const ropejit::Backward backward = backward_of(*not_null(call, "call"), *gradients);
       kept = ropejit::kernel_name(backward.forward, backward.gradients, backward.workspace);

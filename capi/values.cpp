@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "request/dlpack.hpp"
 #include "request/plain.hpp"
@@ -51,20 +52,31 @@ void read_tensor(const DLTensor* view, std::string_view name, Tensor& tensor) {
   complete_extents(tensor);
 }
 
-/// An array of tensors as a list.
+RopejitValue tensor_value(const DLTensor* tensor) {
+  RopejitValue value{};
+  value.kind = ROPEJIT_TENSOR;
+  value.tensor = tensor;
+  return value;
+}
+
+RopejitValue list_value(const RopejitValue* items, std::size_t length) {
+  RopejitValue value{};
+  value.kind = ROPEJIT_LIST;
+  value.items = items;
+  value.length = length;
+  return value;
+}
+
+/// The tensors of one call as a list.
 class TensorList {
  public:
   TensorList(const DLTensor* tensors, std::size_t count, std::string_view name) {
     if (tensors == nullptr) refuse("{} is null", name);
     if (count < 1 || count > kMaxTensors)
       refuse("count is {}, but a call has 1 to {} tensors", count, kMaxTensors);
-    for (std::size_t index = 0; index < count; ++index) {
-      items_[index].kind = ROPEJIT_TENSOR;
-      items_[index].tensor = &tensors[index];
-    }
-    list_.kind = ROPEJIT_LIST;
-    list_.items = items_.data();
-    list_.length = count;
+    for (std::size_t index = 0; index < count; ++index)
+      items_[index] = tensor_value(&tensors[index]);
+    list_ = list_value(items_.data(), count);
   }
   TensorList(const TensorList&) = delete;
   TensorList& operator=(const TensorList&) = delete;
@@ -83,6 +95,12 @@ class CRequest final : public Request {
     if (call.options == nullptr && call.option_count != 0) refuse("options is null");
     for (std::size_t index = 0; index < call.option_count; ++index) {
       const auto& [key, value] = call.options[index];
+      if (key == -1) {
+        refuse(
+            "options[{}].key is -1, which ropejit_key gives for a name that it does not know; "
+            "ropejit_last_error then suggests the nearest",
+            index);
+      }
       if (!is_option(key))
         refuse("options[{}].key is {}, which ropejit_key never gave", index, key);
       set(Key::at(key), value.kind == ROPEJIT_NONE ? nullptr : &value);
@@ -169,6 +187,26 @@ Call call_of(const RopejitCall& call) {
   return translate(CRequest(call, out.value()), tensors.value(), outputs.value());
 }
 
+bool is_shift(const RopejitCall& call) { return CRequest(call, nullptr).has("by"); }
+
+Shift shift_of(const RopejitCall& call) {
+  if (call.tensors == nullptr) refuse("tensors is null");
+  std::vector<RopejitValue> items;
+  for (const DLTensor* tensors : {call.tensors, call.outputs}) {
+    for (std::size_t index = 0; index < call.count && tensors != nullptr; ++index)
+      items.push_back(tensor_value(&tensors[index]));
+  }
+  const RopejitValue keys = list_value(items.data(), call.count);
+  const RopejitValue out = list_value(items.data() + call.count, call.count);
+  return translate_shift(CRequest(call, call.outputs == nullptr ? nullptr : &out), &keys);
+}
+
+Tensor workspace_of(const DLTensor* workspace) {
+  Tensor tensor;
+  if (workspace != nullptr) read_tensor(workspace, "workspace", tensor);
+  return tensor;
+}
+
 Call without_outputs(const RopejitCall& call) {
   const TensorList tensors(call.tensors, call.count, "tensors");
   return translate(CRequest(call, tensors.value()), tensors.value(), tensors.value());
@@ -184,8 +222,7 @@ Backward backward_of(const RopejitCall& forward, const RopejitGradients& gradien
                  backward.gradients);
   read_gradients(request, gradients.norm_bias, "gradients.norm_bias", &Gradient::norm_bias,
                  backward.gradients);
-  if (gradients.workspace != nullptr)
-    read_tensor(gradients.workspace, "workspace", backward.workspace);
+  backward.workspace = workspace_of(gradients.workspace);
   return backward;
 }
 

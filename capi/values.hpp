@@ -12,6 +12,15 @@ Key option_named(std::string_view name);
 
 Call call_of(const RopejitCall& call);
 
+/// Whether the call has the option "by".
+bool is_shift(const RopejitCall& call);
+
+/// This one allocates its list of layers.
+Shift shift_of(const RopejitCall& call);
+
+/// Null gives a tensor that is not given.
+Tensor workspace_of(const DLTensor* workspace);
+
 /// Only the shapes of its inputs and its norm are meaningful.
 Call without_outputs(const RopejitCall& call);
 

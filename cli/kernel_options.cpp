@@ -126,7 +126,7 @@ void vary_outputs(std::vector<Operation>& ops, const Arguments& arguments) {
 }
 
 void vary_tensors(std::vector<Operation>& ops, const Arguments& arguments) {
-  vary_dtype(ops, arguments, "dtype", kInputTypes,
+  vary_dtype(ops, arguments, "dtype", arguments.has("shift") ? kOutputTypes : kInputTypes,
              [](TensorSpec& tensor, DType dtype) { tensor.input = tensor.output = dtype; });
   vary_outputs(ops, arguments);
   for (const VectorWord& vector : kVectorWords) {
@@ -198,8 +198,30 @@ Operation with_switches(Operation op, const Arguments& arguments) {
   return op;
 }
 
+/// The output options say how q, k and v are written, and a shift reads that k.
+std::vector<Operation> shifts_of_given_caches(const Operation& shift, const Arguments& arguments) {
+  std::vector<Operation> ops{shift};
+  vary_outputs(ops, arguments);
+  for (Operation& op : ops) {
+    TensorSpec keys = op.tensors[1];
+    keys.input = keys.output;
+    keys.hadamard = arguments.has("hadamard") ? Hadamard::after : Hadamard::none;
+    op.tensors.fill(keys);
+    op.page_table = arguments.has("page-table");
+    op.width = static_cast<std::uint8_t>(widest_access(op));
+  }
+  return ops;
+}
+
 Operation starting_point(const Arguments& arguments) {
   Operation op = with_switches({}, arguments);
+  if (op.shift) {
+    op.slots = true;
+    op.positions = PositionKind::ids;
+    op.table = TableKind::frequencies;
+    op.table_dtype = DType::fp64;
+    return op;
+  }
   if (!arguments.has("split") || arguments.has("positions")) return op;
   // A bare split means what Wan does.
   op.positions = PositionKind::grid;
@@ -327,7 +349,9 @@ std::vector<Choice> chosen_kernels(const Arguments& arguments) {
 }
 
 std::vector<Operation> with_given_outputs(const Operation& operation, const Arguments& arguments) {
+  if (operation.shift) return shifts_of_given_caches(operation, arguments);
   std::vector<Operation> ops{with_switches(operation, arguments)};
+  ops[0].shift = false;
   if (arguments.has("hadamard")) {
     // Beside q and k, a call may have tensors that it only copies.
     for (TensorSpec& copied : std::span(ops.emplace_back(Operation(ops[0])).tensors).subspan(2))

@@ -60,6 +60,12 @@ class Flattener {
                   writes_back, scale_floor, scale_step, found, check)
 #undef ROPEJIT_MEMBERS
 
+  void add(const std::string& path, const kernel::ShiftParams& p) {
+    add(path, static_cast<const kernel::Params&>(p));
+    add_each(path, "sources, gathers, source_capacity, source_page, scales", p.sources, p.gathers,
+             p.source_capacity, p.source_page, p.scales);
+  }
+
   std::vector<std::pair<std::string, std::string>> leaves;
 
  private:
@@ -77,7 +83,7 @@ class Flattener {
 
 }  // namespace
 
-std::string assignments(const kernel::Params& params, const kernel::Params& before,
+std::string assignments(const kernel::ShiftParams& params, const kernel::ShiftParams& before,
                         const PointerText& pointer_text) {
   Flattener now(pointer_text);
   Flattener old(pointer_text);

@@ -11,7 +11,7 @@ namespace ropejit::cli {
 using PointerText = std::function<std::string(const std::string& path, const void* address)>;
 
 /// A statement for each member that differs from `before`, which together make `p` into `params`.
-std::string assignments(const kernel::Params& params, const kernel::Params& before,
+std::string assignments(const kernel::ShiftParams& params, const kernel::ShiftParams& before,
                         const PointerText& pointer_text);
 
 }  // namespace ropejit::cli

@@ -12,6 +12,7 @@
 #include "request/plain.hpp"
 #include "runtime/plan/plan.hpp"
 #include "runtime/validate/resolve.hpp"
+#include "runtime/validate/shift.hpp"
 
 // Makes the requests of `Rope` and of the drop-ins for engines on small tensors, and asks the
 // planner for their kernels. tests/cli/test_deployment.py checks that none is missing.
@@ -63,6 +64,25 @@ class CallList {
       if (!normed.empty()) add_parts(keywords + normed, whole_heads(rope_.rotary_offset), dtype);
     }
     if (!normed.empty()) add_parts(normed, whole_heads(std::nullopt), dtype);
+  }
+
+  /// Caches hold whole heads, the rotated channels alone, or latent rows.
+  void add_shifts(DType dtype, DType /*weight*/) {
+    std::vector<Keywords> axes{split()};
+    if (rope_.ladder == Ladder::shared) axes.push_back(sections());
+    const Parts caches{{rope_.head_dim, rope_.rotary_offset},
+                       {rope_.rotary_dim},
+                       {rope_.latent_dim + rope_.rotary_dim, rope_.latent_dim}};
+    for (const Part& cache : caches) {
+      if (cache.channels > kMaxHeadDim) continue;
+      const Tensor keys = tensor(dtype, {kTokens, 1, cache.channels});
+      const Keywords own = frequencies() + Keywords{{"by", 1}, {"rotary_offset", *cache.offset}};
+      for (const Keywords& keywords : axes) {
+        for (const Pairing pairing : {rope_.pairing, rope_.model_pairing})
+          keep(make_plan(first_problem(make_shift({keys}, {}, own + keywords + channels(pairing))))
+                   .operation);
+      }
+    }
   }
 
   /// `weight` is the dtype of the model's parameters, and so that of tables made from them.
@@ -306,6 +326,11 @@ std::vector<ModelCall> patch_calls(const ModelDescription& model, const std::vec
 std::vector<ModelCall> serving_calls(const ModelDescription& model,
                                      const std::vector<DType>& dtypes, bool autocast) {
   return collect(model, dtypes, autocast, std::mem_fn(&CallList::add_serving));
+}
+
+std::vector<ModelCall> shift_calls(const ModelDescription& model,
+                                   const std::vector<DType>& dtypes) {
+  return collect(model, dtypes, false, std::mem_fn(&CallList::add_shifts));
 }
 
 }  // namespace ropejit::cli

@@ -26,4 +26,7 @@ std::vector<ModelCall> patch_calls(const ModelDescription& model, const std::vec
 std::vector<ModelCall> serving_calls(const ModelDescription& model,
                                      const std::vector<DType>& dtypes, bool autocast);
 
+/// The same for `Rope.shift`, on caches of the activations' type.
+std::vector<ModelCall> shift_calls(const ModelDescription& model, const std::vector<DType>& dtypes);
+
 }  // namespace ropejit::cli

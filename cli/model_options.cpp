@@ -111,7 +111,7 @@ ModelDescription read_given_model(const std::string& path, const Arguments& argu
 }
 
 bool goes_with_model(std::string_view option) {
-  return option == "dtype" || option == "weight-dtype" ||
+  return option == "dtype" || option == "weight-dtype" || option == "shift" ||
          std::ranges::count(kOutputOptions, option) != 0;
 }
 
@@ -134,6 +134,7 @@ std::vector<ModelCall> chosen_model_calls(const Arguments& arguments) {
       (given("only-patch") ? patch_calls : model_calls)(model, dtypes, given("autocast"));
   if (given("serving") || std::ranges::any_of(kOutputOptions, given))
     add_with_outputs(serving_calls(model, dtypes, given("autocast")), arguments, calls);
+  if (given("shift")) add_with_outputs(shift_calls(model, dtypes), arguments, calls);
   add_with_weights(calls, arguments);
   return calls;
 }

@@ -12,7 +12,6 @@
 #include "generator/name.hpp"
 #include "generator/schedule.hpp"
 #include "measure/verdict.hpp"
-#include "runtime/buffers.hpp"
 #include "runtime/host/scalar.hpp"
 #include "runtime/launch/launcher.hpp"
 
@@ -37,7 +36,7 @@ constexpr const char* kProgram = R"(
 // Queues the call for exactly these shapes. Members of Params that it leaves out are 0, and ~0u marks
 // a place that no tensor takes.
 {arguments_help}void launch_{symbol}(char* const* buffers, cudaStream_t stream) {{
-  Params p{{}};
+  {params} p{{}};
 {launches}}}
 
 // ---- Made-up data, and the check.
@@ -130,7 +129,7 @@ class ProgramWriter {
  public:
   explicit ProgramWriter(const Workload& workload)
       : sample_(workload), on_gpu_(sample_.invocation) {
-    for_each_buffer(on_gpu_.call, on_gpu_.gradients, [&](Tensor& tensor) {
+    on_gpu_.for_each_tensor([&](Tensor& tensor) {
       for (Buffer& buffer : sample_.buffers) {
         if (buffer.use == Buffer::Use::host_only || !buffer.holds(tensor.data)) continue;
         tensor.device = 0;
@@ -150,6 +149,7 @@ class ProgramWriter {
     return generate(spec) +
            fmt::format(fmt::runtime(kProgram), fmt::arg("symbol", entry_point(spec)),
                        fmt::arg("options", fmt::format("{}", fmt::join(kCompileOptions, " "))),
+                       fmt::arg("params", spec.operation.shift ? "ShiftParams" : "Params"),
                        fmt::arg("arguments_help", arguments_text()), fmt::arg("launches", launches),
                        fmt::arg("buffers", buffers_text()), fmt::arg("elements", elements_text()));
   }
@@ -197,7 +197,7 @@ class ProgramWriter {
         problem, plan, spec.knobs,
         {kDefaultBlockSize, kUsualLookahead, kMultiprocessors, Launches::kMaxThreads, true});
     std::string text;
-    for (kernel::Params before{}; launches.next(); before = launches.current().params) {
+    for (kernel::ShiftParams before{}; launches.next(); before = launches.current().params) {
       const Launch& launch = launches.current();
       text += assignments(launch.params, before, pointer_text);
       text += fmt::format("  {}<<<{}, {}, {}, stream>>>(p);\n", entry_point(spec),

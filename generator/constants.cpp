@@ -101,12 +101,12 @@ std::string tensor_facts(const Operation& op, int index) {
   facts.flag("kKeepsType", tensor.input == tensor.output);
   facts.flag("kCopiesChannels", tensor.channels.rotary_dim < tensor.channels.head_dim);
   facts.flag("kNormalised", tensor.norm != NormScope::none);
-  facts.flag("kHadamardBefore", tensor.hadamard == Hadamard::before);
+  facts.flag("kHadamardBefore", tensor.hadamard == (op.shift ? Hadamard::after : Hadamard::before));
   facts.flag("kHadamardAfter", tensor.hadamard == Hadamard::after);
   facts.flag("kShufflesResults", tensor.needs_whole_head());
   facts.flag("kOnlyRotates", tensor.norm == NormScope::none && !tensor.needs_whole_head());
   facts.flag("kVectorsByHead", tensor.norm == NormScope::across_heads || op.head_vectors);
-  facts.flag("kScaled", size_of(tensor.output) == 1);
+  facts.flag("kScaled", size_of(tensor.output) == 1 && !op.shift);
   facts.flag("kFindsScales", tensor.scale_blocks != 0);
   if (tensor.scale_blocks != 0) {
     facts.number("kScaleBlocks", tensor.scale_blocks);
@@ -141,6 +141,7 @@ std::string rotation_constants(const Operation& op) {
   for (const Word& word : kWords) {
     if (word.field.constant != nullptr) all.flag(word.field.constant, word.field.get(op) != 0);
   }
+  all.flag("kManyTensors", op.many_tensors || op.shift);
   all.flag("kOutputStages", op.head_scales || op.finds_scales() || op.write_back);
   all.flag("kRepeatHeads", op.head_map == HeadMap::repeat);
   all.flag("kSumHeads", op.head_map == HeadMap::sum);

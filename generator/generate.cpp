@@ -60,7 +60,9 @@ std::string entry_point(const Spec& spec) {
 std::string generate(const Spec& spec) {
   validate(spec);
   const std::string constants = spec_header(spec);
-  const char* const root = spec.operation.backward ? "kernels/backward.cuh" : "kernels/forward.cuh";
+  const char* const root = spec.operation.backward ? "kernels/backward.cuh"
+                           : spec.operation.shift  ? "kernels/shift.cuh"
+                                                   : "kernels/forward.cuh";
   return header(spec) + "\n" +
          with_symbols(keep_what_is_used(fold_flags(inline_headers(root, constants))), spec);
 }

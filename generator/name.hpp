@@ -20,7 +20,7 @@
 //   cos_sin | complex | angles | matrices | frequencies | none, then .fp32 or another real dtype
 //   [fractional] [per_channel] [per_head] [strided]
 //   [head_scales] [two_passes] [write_back] [repeat | sum] [grouped] [slots] [page_table] [many]
-//   [head_norm | token_norm] [layer | l2] [head_weights] [after] [stepwise] [backward]
+//   [shift] [head_norm | token_norm] [layer | l2] [head_weights] [after] [stepwise] [backward]
 //   w8                             channels per access; the name of an operation ends here
 //   h4 [keep_table | stream_loads | stream_both]         heads per thread, cache hints
 

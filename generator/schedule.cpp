@@ -28,7 +28,9 @@ Lanes lanes_of(const Operation& operation, const Channels& channels) {
   // A team's threads also hold weights and sums. Eight values each leave registers for more heads,
   // but sixteen are better than to read a head twice.
   // A Hadamard transform shuffles every value for each doubling of the lanes, so it takes sixteen.
-  const bool few_lanes = operation.has_hadamard() && operation.shared_norm() == NormScope::none;
+  // So does a shift, whose channels may be single bytes.
+  const bool few_lanes =
+      operation.shift || (operation.has_hadamard() && operation.shared_norm() == NormScope::none);
   if (!alone && !few_lanes && widest <= 8 * kWarpSize && !adjacent)
     lanes.width = std::min(lanes.width, 4);
   if (!alone && (few_lanes || widest > lanes.width * kWarpSize) && windows % (2 * lanes.width) == 0)

@@ -76,7 +76,7 @@ void require_dtype(DType dtype, DTypeSet allowed, const char* role) {
 
 void validate_types(const Operation& op) {
   for (const TensorSpec& tensor : op.tensors) {
-    require_dtype(tensor.input, kInputTypes, "input");
+    require_dtype(tensor.input, op.shift ? kOutputTypes : kInputTypes, "input");
     require_dtype(tensor.output, op.backward ? kInputTypes : kOutputTypes, "output");
     for (const VectorWord& vector : kVectorWords) {
       const std::optional<DType>& dtype = tensor.vectors[vector.place];
@@ -162,6 +162,21 @@ void validate_hadamard(const Operation& op) {
   }
 }
 
+void validate_shift(const Operation& op) {
+  const TensorSpec& keys = op.tensors[0];
+  if (op.positions != PositionKind::ids || op.table != TableKind::frequencies || !op.slots)
+    refuse("a shift has ids, frequencies and slots");
+  if (keys.input != keys.output) refuse("a shift keeps the keys' dtype");
+  if (op.shared_norm() != NormScope::none || op.head_map != HeadMap::same || op.conjugate ||
+      op.head_scales || op.many_tensors || op.write_back || op.rounding != Rounding::once ||
+      op.scale_span != ScaleSpan::token || keys.channels.reorders() ||
+      keys.hadamard == Hadamard::before || distinct_tensors(op) > 1) {
+    refuse("a shift has one kind of keys, and no other stages than dynamic scales and hadamard");
+  }
+}
+
+}  // namespace
+
 void validate_whole_heads(const Operation& op) {
   for (const TensorSpec& tensor : op.tensors) {
     if (!tensor.needs_whole_head()) continue;
@@ -183,8 +198,6 @@ void validate_whole_heads(const Operation& op) {
   }
 }
 
-}  // namespace
-
 void validate(const Spec& spec) {
   const Operation& op = spec.operation;
   validate_tensors(op);
@@ -192,6 +205,7 @@ void validate(const Spec& spec) {
   validate_types(op);
   validate_combination(op);
   validate_outputs(op);
+  if (op.shift) validate_shift(op);
   if (!std::has_single_bit(op.width) || op.width > widest_access(op)) {
     refuse("the access width is {}, but must be a power of two up to {}", op.width,
            widest_access(op));
@@ -205,7 +219,7 @@ void validate(const Spec& spec) {
 }
 
 int widest_access(const Operation& operation) {
-  int bytes = 1;
+  int bytes = 2;  // Sixteen 8-bit channels would take too many registers.
   unsigned boundaries = 0;
   for (const TensorSpec& tensor : operation.tensors) {
     bytes = std::max({bytes, size_of(tensor.input), size_of(tensor.output)});

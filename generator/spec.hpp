@@ -86,6 +86,9 @@ struct Operation {
   bool head_vectors = false;  ///< A norm per head has a weight and a bias for each head.
   bool fractional = false;    ///< A grid has a shift or a step.
   Rounding rounding = Rounding::once;
+  /// Turns cached keys further, by `ids` that are distances. Inputs are caches too, and a Hadamard
+  /// transform is undone before it is applied.
+  bool shift = false;
   bool backward = false;   ///< Of a norm. Any other backward is a forward with `conjugate`.
   std::uint8_t width = 8;  ///< Channels per access. At 1 the channel stride is free.
 
@@ -137,6 +140,9 @@ struct Spec {
 
 /// Throws `Error` unless the spec is one that the planner could ask for.
 void validate(const Spec& spec);
+
+/// The part of that which a checked call can still fail: a head that is too wide for a warp.
+void validate_whole_heads(const Operation& op);
 
 /// The widest `Operation::width` that channels and dtypes allow, given aligned memory.
 int widest_access(const Operation& operation);

@@ -73,6 +73,7 @@ struct VectorField {
 struct Word {
   const char* keyword = nullptr;  ///< In a request.
   Holds holds = Holds::no_array;
+  bool only_in_shift = false;
   Flag flag{};
   Field field{};
   VectorField vector{};
@@ -203,7 +204,13 @@ inline constexpr Word kWords[] = {
   {.keyword = "page_bounds", .holds = Holds::indices},
   {.keyword = "sequence_ids", .holds = Holds::indices},
   {.flag = {"many-tensors", nullptr, "a call has five or six tensors"},
-   .field = field_of<&Operation::many_tensors>({"many"}, "kManyTensors")},
+   .field = field_of<&Operation::many_tensors>({"many"})},
+
+  {.flag = {"shift", nullptr, "move cached keys to other positions; --dtype may then have 8 bits"},
+   .field = field_of<&Operation::shift>({"shift"}, "kShift")},
+  {.keyword = "by", .holds = Holds::data, .only_in_shift = true},
+  {.keyword = "out_slots", .holds = Holds::indices, .only_in_shift = true},
+  {.keyword = "out_dynamic_scale", .holds = Holds::data, .only_in_shift = true},
 
   {.keyword = "norm",
    .flag = {"norm", "SCOPE", "what a norm spans: none (default), per_head or across_heads"},

@@ -31,7 +31,8 @@ double median(std::vector<double> values) {
 }  // namespace
 
 Latency measure_latency(const Options& options, const Workload& workload, int device) {
-  if (workload.operation.backward) refuse("latency is measured on forward workloads");
+  if (workload.operation.backward || workload.operation.shift)
+    refuse("latency is measured on forward workloads");
   Engine engine(options);
   Engine::GpuSide& side = engine.gpu_side();
   const Gpu& gpu = side.driver.gpu(device);

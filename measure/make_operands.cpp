@@ -99,6 +99,17 @@ void make_page_table(Maker& maker, std::int64_t each) {
   make("slots", {batch, tokens}, true, [&](std::int64_t i) { return i % tokens + 1; });
 }
 
+/// Different rows of a cache of `rows` for each token, in any order. Some mark padding.
+void make_slots(Maker& maker, Key key, std::int64_t rows) {
+  const std::vector<std::int64_t> order = shuffled(maker, rows);
+  const Tensor slots = maker.allocate(Use::table, maker.sometimes() ? DType::int32 : DType::int64,
+                                      {maker.workload.batch, maker.workload.tokens});
+  maker.set(key, slots);
+  Maker::fill(slots, [&](std::int64_t i) {
+    return maker.sometimes(6) ? -1.0 : static_cast<double>(order[i]);
+  });
+}
+
 /// Every tensor but the first goes into a paged cache with a little room to spare.
 void make_caches(Maker& maker, const std::vector<std::int64_t>& heads) {
   const Workload& workload = maker.workload;
@@ -114,13 +125,7 @@ void make_caches(Maker& maker, const std::vector<std::int64_t>& heads) {
   }
   maker.set("to_slots", to_slots);
   if (maker.operation.page_table) return make_page_table(maker, each);
-  const std::vector<std::int64_t> rows = shuffled(maker, pages * page);
-  const Tensor slots = maker.allocate(Use::table, maker.sometimes() ? DType::int32 : DType::int64,
-                                      {workload.batch, workload.tokens});
-  maker.set("slots", slots);
-  Maker::fill(slots, [&](std::int64_t i) {
-    return maker.sometimes(6) ? -1.0 : static_cast<double>(rows[i]);
-  });
+  make_slots(maker, "slots", pages * page);
 }
 
 /// The values of the keywords that have one for each tensor.
@@ -209,7 +214,68 @@ void turn_into_backward(Maker& maker, const Extras& extras, Gradients& gradients
   maker.inputs = saved;
 }
 
+/// One side of a shift: a tensor for each layer, and its dynamic scales.
+struct Side {
+  std::vector<Tensor> keys, scales;
+};
+
+/// All layers have the last tensor's heads, as keys do. With no `pages` they are dense.
+Side allocate_side(Maker& maker, Use use, std::int64_t pages) {
+  const Workload& workload = maker.workload;
+  const TensorSpec& spec = maker.operation.tensors[0];
+  Side side;
+  for (std::size_t i = 0; i < workload.heads.size(); ++i) {
+    const Tensor& keys = side.keys.emplace_back(
+        allocate_heads(maker, use, spec, spec.input, pages != 0 ? pages : workload.batch,
+                       pages != 0 ? page_rows(workload) : workload.tokens, workload.heads.back()));
+    maker.fill_random(keys, 0.0, kScaledTypes.has(spec.input) ? 40.0 : 1.0);
+    Tensor& scales = side.scales.emplace_back();
+    if (spec.scale_blocks == 0) continue;
+    Extents shape = keys.shape;
+    shape[3] = spec.scale_blocks;
+    scales = maker.allocate(use, DType::fp32, shape);
+    maker.fill_random(scales, 0.02, 0.003);
+  }
+  return side;
+}
+
 }  // namespace
+
+void make_layers(Maker& maker) {
+  const Workload& workload = maker.workload;
+  const Operation& operation = maker.operation;
+  const std::int64_t page = page_rows(workload);
+  const std::int64_t each = workload.tokens / page + 2;
+  // Half of a cache's rows stay where they are.
+  const std::int64_t pages = workload.batch * each * (operation.page_table ? 1 : 2);
+  const bool gathers = operation.page_table || !maker.sometimes(4);
+  const bool scatters = !workload.in_place && !operation.page_table && !maker.sometimes(3);
+  if (operation.page_table) {
+    make_page_table(maker, each);
+  } else if (gathers) {
+    make_slots(maker, "slots", pages * page);
+  }
+  if (scatters) make_slots(maker, "out_slots", pages * page);
+
+  const Side read =
+      allocate_side(maker, workload.in_place ? Use::written : Use::data, gathers ? pages : 0);
+  maker.inputs = read.keys;
+  if (operation.finds_scales()) {
+    maker.set("dynamic_scale", Plain::list_of(read.scales));
+    maker.set("scale_pow2", maker.sometimes());
+  }
+  if (!workload.in_place) {
+    const Side written = allocate_side(maker, Use::written, gathers || scatters ? pages : 0);
+    maker.outputs = written.keys;
+    maker.set("out_dynamic_scale", Plain::list_of(written.scales));
+  }
+  Plain::List rotate;
+  for (std::size_t i = 0; i < read.keys.size(); ++i)
+    rotate.emplace_back(i + workload.copied < read.keys.size());
+  maker.set("rotate", rotate);
+  maker.set("rotary_offset", operation.tensors[0].channels.rotary_offset);
+  maker.set("hadamard", operation.has_hadamard());
+}
 
 void make_operands(Maker& maker, Gradients& gradients) {
   const Workload& workload = maker.workload;

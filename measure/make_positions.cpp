@@ -135,6 +135,27 @@ void make_ids(Maker& maker, const Sequence& sequence, std::int64_t rows) {
 
 }  // namespace
 
+void make_distances(Maker& maker) {
+  const auto distance = [&] { return maker.pick(200'000) - 100'000; };
+  const int axes = maker.operation.axes;
+  if (!maker.sometimes()) {
+    Plain::List by;
+    for (int a = 0; a < axes; ++a) by.emplace_back(distance());
+    return maker.set("by", by);
+  }
+  Extents shape;
+  if (axes > 1) shape.push_back(axes);
+  if (!maker.sometimes(3)) shape.push_back(maker.sometimes(4) ? 1 : maker.workload.batch);
+  shape.push_back(maker.sometimes(4) ? 1 : maker.workload.tokens);
+  if (maker.sometimes(3)) {
+    const Tensor by =
+        maker.allocate(Buffer::Use::table, maker.sometimes() ? DType::fp32 : DType::fp64, shape);
+    maker.fill_random(by, 0.0, 1000.0);
+    return maker.set("by", by);
+  }
+  maker.set("by", make_indices(maker, shape, [&](std::int64_t) { return distance(); }));
+}
+
 std::int64_t make_positions(Maker& maker) {
   const Workload& workload = maker.workload;
   const Sequence sequence = make_shard(maker);

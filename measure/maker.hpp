@@ -56,4 +56,8 @@ void make_coefficients(Maker& maker, std::int64_t rows);
 /// Sets the operands, and the gradients for the backward of a norm.
 void make_operands(Maker& maker, Gradients& gradients);
 
+/// Sets the keys of a shift, with their slots and scales; and how far they move.
+void make_layers(Maker& maker);
+void make_distances(Maker& maker);
+
 }  // namespace ropejit

@@ -4,8 +4,10 @@
 
 #include "base/dtype.hpp"
 #include "measure/maker.hpp"
+#include "runtime/buffers.hpp"
 #include "runtime/host/scalar.hpp"
 #include "runtime/validate/resolve.hpp"
+#include "runtime/validate/shift.hpp"
 
 namespace ropejit {
 namespace {
@@ -19,13 +21,26 @@ void for_each_run(const Tensor& tensor, std::size_t dimension, char* start,
     for_each_run(tensor, dimension + 1, start + i * step, visit);
 }
 
-void describe_rotation(Maker& maker) {
+void describe_pairs(Maker& maker) {
   const Operation& operation = maker.operation;
-  // `Runtime::backward` is told of the forward, and transposes by itself.
   const Channels& widest = operation.widest_window();
   const Pairing pairing = (operation.backward ? widest.reversed() : widest).pairing;
-  maker.set("conjugate", operation.conjugate != operation.backward);
   maker.set("pairing", kPairingNames[static_cast<int>(pairing)]);
+  if (pairing == Pairing::half_by_axis) {
+    const bool one_axis = widest.sections[0] == widest.pairs();
+    maker.set("split", Plain::list_of(std::span(widest.sections).first(one_axis ? 1 : kMaxAxes)));
+  }
+  if (operation.axes > 1) {
+    maker.set("split", Plain::list_of(std::span(operation.split).first(operation.axes)));
+    maker.set("round_robin", operation.axis_order == AxisOrder::round_robin);
+  }
+}
+
+void describe_rotation(Maker& maker) {
+  const Operation& operation = maker.operation;
+  describe_pairs(maker);
+  // `Runtime::backward` is told of the forward, and transposes by itself.
+  maker.set("conjugate", operation.conjugate != operation.backward);
   maker.set("rounding", kRoundingNames[static_cast<int>(operation.rounding)]);
   Plain::List widths;
   Plain::List offsets;
@@ -37,14 +52,6 @@ void describe_rotation(Maker& maker) {
   }
   maker.set("rotary_dim", widths);
   maker.set("rotary_offset", offsets);
-  if (pairing == Pairing::half_by_axis) {
-    const bool one_axis = widest.sections[0] == widest.pairs();
-    maker.set("split", Plain::list_of(std::span(widest.sections).first(one_axis ? 1 : kMaxAxes)));
-  }
-  if (operation.axes > 1) {
-    maker.set("split", Plain::list_of(std::span(operation.split).first(operation.axes)));
-    maker.set("round_robin", operation.axis_order == AxisOrder::round_robin);
-  }
 }
 
 }  // namespace
@@ -96,7 +103,13 @@ void Maker::fill_random(const Tensor& tensor, double mean, double deviation) {
   });
 }
 
+void Invocation::for_each_tensor(const std::function<void(Tensor&)>& visit) {
+  if (shift) return for_each_buffer(*shift, visit);
+  for_each_buffer(call, gradients, visit);
+}
+
 Problem Invocation::problem() const {
+  if (shift) return first_problem(*shift);
   return gradients.empty() ? resolve(call) : resolve_backward(call, gradients, workspace);
 }
 
@@ -105,6 +118,14 @@ Sample::Sample(const Workload& workload) {
   validate(Spec{operation});
   Maker maker(workload, *this);
   maker.set("layout", kLayoutNames[static_cast<int>(workload.layout)]);
+  if (operation.shift) {
+    make_layers(maker);
+    describe_pairs(maker);
+    make_coefficients(maker, 0);
+    make_distances(maker);
+    invocation.shift = make_shift(maker.inputs, maker.outputs, maker.keywords);
+    return;
+  }
   make_operands(maker, invocation.gradients);
   if (operation.table != TableKind::none) {
     describe_rotation(maker);

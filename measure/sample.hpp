@@ -2,9 +2,11 @@
 
 #include <deque>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "measure/workload.hpp"
+#include "ropejit/shift.hpp"
 #include "runtime/problem.hpp"
 
 namespace ropejit {
@@ -29,13 +31,16 @@ struct Buffer {
   }
 };
 
-/// The arguments of `Runtime::apply`, or of `Runtime::backward` where there are gradients.
+/// The arguments of `Runtime::apply`, or of `Runtime::backward` where there are gradients, or of a
+/// shift that takes one launch.
 struct Invocation {
   Call call;
   Gradients gradients;
   Tensor workspace;
+  std::optional<Shift> shift;
 
   [[nodiscard]] Problem problem() const;
+  void for_each_tensor(const std::function<void(Tensor&)>& visit);
 };
 
 /// A workload's data on the host, the same on every run, and a call over it.

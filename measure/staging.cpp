@@ -1,7 +1,6 @@
 #include "measure/staging.hpp"
 
 #include "ropejit/runtime.hpp"
-#include "runtime/buffers.hpp"
 
 namespace ropejit {
 
@@ -27,7 +26,7 @@ Staging::Staging(const WorkStream& stream, const Sample& sample, int device, int
   }
   for (int set = 0; set < sets; ++set) {
     invocations_[set].workspace = workspace;
-    for_each_buffer(invocations_[set].call, invocations_[set].gradients, [&](Tensor& tensor) {
+    invocations_[set].for_each_tensor([&](Tensor& tensor) {
       for (std::size_t i = 0; i < memory_.size(); ++i) {
         if (memory_[i].empty() || !sample.buffers[i].holds(tensor.data)) continue;
         const std::ptrdiff_t offset =

@@ -1,1 +1,1 @@
-ropejit_module(request SOURCES operands.cpp outputs.cpp plain.cpp request.cpp translate.cpp)
+ropejit_module(request SOURCES operands.cpp outputs.cpp plain.cpp reader.cpp request.cpp shift.cpp translate.cpp)

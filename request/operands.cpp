@@ -16,91 +16,40 @@ constexpr std::array<std::string_view, kMaxTensors> kInputNames{
 constexpr std::array<std::string_view, kMaxTensors> kOutputNames{"out[0]", "out[1]", "out[2]",
                                                                  "out[3]", "out[4]", "out[5]"};
 
-/// [..., heads * head_dim] becomes [..., heads, head_dim].
-void unflatten_heads(Tensor& tensor, std::string_view name, std::int64_t head_dim) {
-  const std::size_t last = tensor.shape.size() - 1;
-  if (head_dim <= 0 || tensor.shape[last] % head_dim != 0 || last < 1 || last > 2) {
-    refuse("head_dim is {}, so {} must be [tokens, heads * {}] or have a batch too, but it is [{}]",
-           head_dim, name, head_dim, fmt::join(tensor.shape, ", "));
-  }
-  tensor.shape[last] /= head_dim;
-  tensor.shape.push_back(head_dim);
-  tensor.strides.push_back(tensor.strides[last]);
-  if (tensor.shape[last] > 1) tensor.strides[last] *= head_dim;
-}
-
 class OperandReader : OptionReader {
  public:
-  using OptionReader::OptionReader;
-
-  void read_layout() {
-    if (!request_.has("layout")) return;
-    const std::string_view layout = request_.text("layout", "");
-    packed_tokens_ = layout == "thd";
-    if (packed_tokens_) return;
-    const auto known = find_named<Layout>(kLayoutNames, layout);
-    if (!known) refuse("layout is '{}'; use 'bshd', 'bhsd', 'sbhd' or 'thd'", layout);
-    call_.layout = *known;
-    if (call_.layout == Layout::bhsd && request_.has("head_dim")) {
-      refuse("head_dim needs heads last, but layout is 'bhsd'");
-    }
-  }
+  OperandReader(const Request& request, Call& call) : OptionReader(request), call_(call) {}
 
   void read_operands(Value tensors, Value outputs, std::size_t count) {
+    call_.layout = read_layout();
+    const bool packed_tokens = request_.text("layout", "") == "thd";
     for (std::size_t index = 0; index < count; ++index) {
       Operand& operand = call_.tensors.emplace_back();
-      read_operand(request_.item(tensors, index), kInputNames[index], operand.input);
-      if (packed_tokens_ && operand.input.shape.size() != 3) {
+      read_heads(request_.item(tensors, index), kInputNames[index], operand.input, false);
+      if (packed_tokens && operand.input.shape.size() != 3) {
         refuse("layout 'thd' takes [tokens, heads, head_dim], but {} is [{}]", kInputNames[index],
                fmt::join(operand.input.shape, ", "));
       }
       if (request_.item(outputs, index) == request_.item(tensors, index)) {
         operand.output = operand.input;
       } else {
-        read_output(request_.item(outputs, index), kOutputNames[index], operand.output);
+        read_heads(request_.item(outputs, index), kOutputNames[index], operand.output);
       }
     }
     if (request_.has("streams"))
       refuse("streams is for new outputs; give each tensor a token_offset and its part in out");
     if (request_.has("fused")) split_fused();
     read_caches();
-    read_scaling();
+    read_scaling(call_.scaling);
     for (std::size_t index = 0; index < call_.tensors.size(); ++index) read_treatment(index);
   }
 
  private:
-  void read_operand(Value value, std::string_view name, Tensor& tensor) const {
-    request_.read(value, name, tensor);
-    if (request_.has("head_dim")) {
-      unflatten_heads(tensor, name, request_.integer("head_dim"));
-    }
-  }
-
-  /// A cache whose layout is given has its four dimensions, even beside `head_dim`.
-  void read_output(Value value, std::string_view name, Tensor& tensor) const {
-    request_.read(value, name, tensor);
-    if (request_.has("head_dim") && (tensor.shape.size() != 4 || !request_.has("cache_layout")))
-      unflatten_heads(tensor, name, request_.integer("head_dim"));
-  }
-
-  void read_scaling() {
-    for (const Key key : {Key("scale_span"), Key("scale_floor")}) require(key, "dynamic_scale");
-    read_choice("scale_span", kScaleSpanNames, call_.scaling.span);
-    call_.scaling.floor = request_.real("scale_floor", call_.scaling.floor);
-    call_.scaling.power_of_two = request_.flag("scale_pow2");
-  }
-
   void read_caches() {
     for (const Key key : {Key("to_slots"), Key("cache_layout"), Key("page_table")})
       require(key, "slots");
-    require("page_bounds", "page_table");
-    require("sequence_ids", "page_table");
     read_option("slots", call_.slots);
-    read_option("page_table", call_.pages.table);
-    read_option("page_bounds", call_.pages.bounds);
-    read_option("sequence_ids", call_.pages.sequences);
-    if (request_.has("cache_layout"))
-      read_choice("cache_layout", kLayoutNames, call_.cache_layout.emplace());
+    read_pages(call_.pages, call_.cache_layout);
   }
 
   /// Replaces the one operand by its parts along the heads.
@@ -172,13 +121,7 @@ class OperandReader : OptionReader {
         place != nullptr && (operand.rotate || request_.is_list(request_.get("hadamard")))) {
       operand.hadamard = read_hadamard(place);
     }
-    if (const Value scale = value_of("out_scale"); scale != nullptr) {
-      if (request_.is_tensor(scale)) {
-        request_.read(scale, "out_scale", operand.scale_tensor);
-      } else {
-        operand.scale = request_.as_real(scale, "out_scale");
-      }
-    }
+    read_scale(value_of("out_scale"), operand.scale, operand.scale_tensor);
     if (const Value heads = request_.has("fused") ? nullptr : value_of("out_heads"))
       operand.out_heads = request_.as_integer(heads, "out_heads");
     if (const Value scales = value_of("dynamic_scale"); scales != nullptr)
@@ -198,16 +141,14 @@ class OperandReader : OptionReader {
     }
   }
 
-  bool packed_tokens_ = false;
+  Call& call_;
 };
 
 }  // namespace
 
 void read_operands(const Request& request, Request::Value tensors, Request::Value outputs,
                    std::size_t count, Call& call) {
-  OperandReader reader(request, call);
-  reader.read_layout();
-  reader.read_operands(tensors, outputs, count);
+  OperandReader(request, call).read_operands(tensors, outputs, count);
 }
 
 }  // namespace ropejit

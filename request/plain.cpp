@@ -20,10 +20,10 @@ const T& required(Request::Value value, std::string_view name, std::string_view 
 
 class PlainRequest final : public Request {
  public:
-  PlainRequest(const std::vector<Keyword>& keywords, const Plain& outputs) {
+  PlainRequest(const std::vector<Keyword>& keywords, const Plain* outputs) {
     for (const auto& [key, value] : keywords)
       set(key, held<std::monostate>(&value) != nullptr ? nullptr : &value);
-    set("out", &outputs);
+    set("out", outputs);
   }
 
   bool is_none(Value value) const override { return held<std::monostate>(value) != nullptr; }
@@ -76,7 +76,14 @@ Call make_call(const std::vector<Tensor>& tensors, const std::vector<Tensor>& ou
                const std::vector<Keyword>& keywords) {
   const Plain inputs = Plain::list_of(tensors);
   const Plain results = Plain::list_of(outputs);
-  return translate(PlainRequest(keywords, results), &inputs, &results);
+  return translate(PlainRequest(keywords, &results), &inputs, &results);
+}
+
+Shift make_shift(const std::vector<Tensor>& keys, const std::vector<Tensor>& outputs,
+                 const std::vector<Keyword>& keywords) {
+  const Plain inputs = Plain::list_of(keys);
+  const Plain results = Plain::list_of(outputs);
+  return translate_shift(PlainRequest(keywords, outputs.empty() ? nullptr : &results), &inputs);
 }
 
 void complete_extents(Tensor& tensor) {

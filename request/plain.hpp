@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "generator/words.hpp"
+#include "ropejit/shift.hpp"
 
 // Requests of C++ values, for callers that have no framework's.
 
@@ -43,6 +44,10 @@ struct Keyword {
 /// the last value counts.
 Call make_call(const std::vector<Tensor>& tensors, const std::vector<Tensor>& outputs,
                const std::vector<Keyword>& keywords);
+
+/// The same for a shift. Without `outputs` it is in place.
+Shift make_shift(const std::vector<Tensor>& keys, const std::vector<Tensor>& outputs,
+                 const std::vector<Keyword>& keywords);
 
 /// Gives a tensor what `Request::read` promises: at least one dimension, and its strides.
 void complete_extents(Tensor& tensor);

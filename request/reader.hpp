@@ -12,7 +12,7 @@ namespace ropejit {
 /// What the readers of a request's options share.
 class OptionReader {
  public:
-  OptionReader(const Request& request, Call& call) : request_(request), call_(call) {}
+  explicit OptionReader(const Request& request) : request_(request) {}
 
  protected:
   using Value = Request::Value;
@@ -52,8 +52,19 @@ class OptionReader {
     }
   }
 
+  /// "thd" is bshd, for tensors of three dimensions.
+  [[nodiscard]] Layout read_layout() const;
+  [[nodiscard]] Pairing read_pairing() const;
+  void read_pages(Pages& pages, std::optional<Layout>& cache_layout) const;
+  void read_scaling(DynamicScaling& scaling) const;
+  /// A value of `out_scale`, which may be null.
+  void read_scale(Value value, double& number, Tensor& tensor) const;
+  /// Reads a tensor, whose last dimension `head_dim` divides into heads. A cache whose layout is
+  /// given may have its four dimensions already.
+  void read_heads(Value value, std::string_view name, Tensor& tensor,
+                  bool may_be_cache = true) const;
+
   const Request& request_;
-  Call& call_;
 };
 
 /// Reads the `count` tensors, their outputs, and the options on how they are laid out and stored.

@@ -15,7 +15,7 @@ namespace {
 /// Reads what is done to the operands: coefficients, positions, channels and the norm.
 class ArithmeticReader : OptionReader {
  public:
-  using OptionReader::OptionReader;
+  ArithmeticReader(const Request& request, Call& call) : OptionReader(request), call_(call) {}
 
   void read_coefficients() {
     using Kind = Coefficients::Kind;
@@ -74,10 +74,7 @@ class ArithmeticReader : OptionReader {
 
   /// After the operands and positions, on which the default split depends.
   void read_channels() {
-    call_.pairing = request_.flag("interleaved") ? Pairing::interleaved : Pairing::half_split;
-    if (request_.flag("interleaved") && request_.has("pairing"))
-      refuse("interleaved and pairing exclude each other; give one of them");
-    read_choice("pairing", kPairingNames, call_.pairing);
+    call_.pairing = read_pairing();
     refuse_empty_windows();
     read_each("rotary_dim", call_.rotary_dim, &Operand::rotary_dim);
     read_each("rotary_offset", call_.rotary_offset, &Operand::rotary_offset);
@@ -201,6 +198,8 @@ class ArithmeticReader : OptionReader {
     if (grid->sample_sizes.given()) return *(grid->sample_sizes.shape.end() - 1);
     return static_cast<std::int64_t>(grid->sizes.size());
   }
+
+  Call& call_;
 };
 
 }  // namespace
@@ -208,6 +207,11 @@ class ArithmeticReader : OptionReader {
 Call translate(const Request& request, Request::Value tensors, Request::Value outputs) {
   const std::size_t count = request.count_items(tensors, "tensors", 1, kMaxTensors);
   request.count_items(outputs, "out", count, count);
+  for (const Key key : {Key("by"), Key("out_slots"), Key("out_dynamic_scale")}) {
+    if (request.has(key))
+      fail(ErrorCode::invalid_type, "{} is an option of Rope.shift and ropejit_shift alone",
+           key.text());
+  }
   Call call;
   read_operands(request, tensors, outputs, count, call);
   ArithmeticReader reader(request, call);

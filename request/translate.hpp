@@ -2,12 +2,16 @@
 
 #include "request/request.hpp"
 #include "ropejit/call.hpp"
+#include "ropejit/shift.hpp"
 
 namespace ropejit {
 
 /// The `Call` that a request means, with its defaults. It refuses only what a `Call` cannot
 /// express; the runtime checks the rest. The list `outputs` has one tensor for each of `tensors`.
 Call translate(const Request& request, Request::Value tensors, Request::Value outputs);
+
+/// The same for a shift of the list `keys`, whose outputs are the request's `out`.
+Shift translate_shift(const Request& request, Request::Value keys);
 
 /// The arguments of `Runtime::backward`.
 struct Backward {

@@ -7,12 +7,12 @@ ropejit_module(runtime
     validate/arguments.cpp validate/bounds.cpp validate/coefficients.cpp validate/column_check.cpp
     validate/index_check.cpp validate/memory_check.cpp validate/norm.cpp validate/operands.cpp
     validate/overlap.cpp validate/positions.cpp validate/resolve.cpp validate/scales.cpp
-    validate/slots.cpp
+    validate/shift.cpp validate/slots.cpp
     plan/geometry.cpp plan/launches.cpp plan/plan.cpp plan/walk.cpp
     load/builder.cpp load/kernels.cpp load/stock.cpp
     tune/rehearsal.cpp tune/tuner.cpp
     launch/launcher.cpp
-    engine.cpp options.cpp runtime.cpp
+    engine.cpp options.cpp runtime.cpp shift.cpp
   LINKS ropejit_cache ropejit_generator ropejit_cuda_headers ${CMAKE_DL_LIBS})
 target_compile_definitions(ropejit_runtime PRIVATE ROPEJIT_VERSION="${PROJECT_VERSION}")
 # Stepwise rounding has no fused multiply-add, on any CPU.

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "generator/words.hpp"
+#include "ropejit/shift.hpp"
 
 // The tensors of a call, listed once. Each assertion counts by size: it fails for a struct that has
 // gained a tensor which the function does not visit.
@@ -46,6 +47,17 @@ void for_each_buffer(Call& call, Gradients& gradients, const Visit& visit) {
   if (auto* packed = std::get_if<Packed>(positions)) each(packed->cu_seqlens, packed->offsets);
   if (auto* grid = std::get_if<Grid>(positions)) each(grid->sample_sizes, grid->start_frames);
   if (auto* ids = std::get_if<Ids>(positions)) each(ids->ids);
+}
+
+template <class Visit>
+void for_each_buffer(Shift& shift, const Visit& visit) {
+  const auto each = [&](auto&... tensors) { ((tensors.given() ? visit(tensors) : void()), ...); };
+  static_assert(kTensorsIn<Layer> == 5 &&
+                (sizeof shift - 2 * sizeof(PerAxis)) / sizeof(Tensor) == 7);
+  for (Layer& layer : shift.layers)
+    each(layer.keys, layer.out, layer.scale_tensor, layer.dynamic_scale, layer.out_dynamic_scale);
+  each(shift.frequencies, shift.by_row, shift.slots, shift.out_slots);
+  each(shift.pages.table, shift.pages.bounds, shift.pages.sequences);
 }
 
 }  // namespace ropejit

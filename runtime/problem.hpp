@@ -14,6 +14,7 @@ namespace ropejit {
 
 /// Tokens of a batch, tokens of a whole sequence and rows of a cache are counted in 31 bits.
 inline constexpr std::int64_t kMaxTokens = std::numeric_limits<std::int32_t>::max();
+inline constexpr std::int64_t kMaxHeadsUnderOneNorm = 512;
 
 struct View {
   char* data = nullptr;
@@ -51,6 +52,10 @@ struct Task {
   /// Dynamic scales, with blocks for channels. Over sequences: one token, and groups for heads.
   View found{};
   bool write_back = false;
+  /// In a shift: `Problem::sources` picks the input's rows. The input then has the batch and tokens
+  /// of those slots, and the strides of its cache's pages and rows.
+  bool from_slots = false;
+  View input_scales{};  ///< In a shift, the dynamic scales of the input.
 
   [[nodiscard]] std::int64_t head_dim() const { return spec.channels.head_dim; }
   [[nodiscard]] bool only_copies() const {
@@ -134,6 +139,9 @@ struct Problem {
   IndexView slots;
   PageTable pages;
   Cached cached;
+  /// The slots that a shift reads, if it has any, and their cache. A negative one skips its token.
+  IndexView sources;
+  Cached source_cache;
   /// Some index may miss, and only a look at each token's can tell.
   bool unseen_indices = false;
   bool dependent_launch = true;

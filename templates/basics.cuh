@@ -6,6 +6,10 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)  // NOLINT
 
+DEVICE const ShiftParams& shift_params(const Params& p) {
+  return static_cast<const ShiftParams&>(p);
+}
+
 // Hides a sum from the compiler, which would multiply its terms again for each head.
 DEVICE i64 settled(i64 value) {
 #ifdef __CUDA_ARCH__

@@ -61,8 +61,10 @@ template <class Type, int N, Use kUse> DEVICE Packed<Type, N> load_narrow(const 
     return {{both.x, both.y}};
   } else if constexpr (N * Type::kBytes == 4) {
     return {{load_word<u32, kUse>(address)}};
-  } else {
+  } else if constexpr (N * Type::kBytes == 2) {
     return {{load_word<unsigned short, kUse>(address)}};
+  } else {
+    return {{load_word<unsigned char, kUse>(address)}};
   }
 }
 

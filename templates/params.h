@@ -93,6 +93,14 @@ struct Params {
   CheckParams check;
 };
 
+// What a shift takes in the place of Params.
+struct ShiftParams : Params {
+  IndexParams sources;           // The slots to read. A row whose slot is negative is skipped.
+  u32 gathers, source_capacity;  // Unless it gathers, the input holds the rows in their order.
+  Divisor source_page;
+  ViewParams scales[kTensorPlaces];  // The input's dynamic scales.
+};
+
 struct WalkTensorParams {
   ViewParams saved;  // The forward's input.
   u32 jobs;          // Blocks' worth of work, shared among `blocks` blocks.

@@ -33,7 +33,7 @@ constexpr bool kIds = false, kStridedTable = false, kTablePerHead = false;
 constexpr bool kTablePerChannel = false, kPartnersAdjacent = false;
 constexpr bool kGrouped = false, kIndexedRows = false, kRepeatHeads = false, kSumHeads = false;
 constexpr bool kPageTable = false, kOutputStages = false, kManyTensors = false;
-constexpr bool kTwoPasses = false, kWritesBack = false;
+constexpr bool kShift = false, kTwoPasses = false, kWritesBack = false;
 constexpr bool kOneAxis = true, kPacked = false, kGrid = false;
 constexpr bool kHasRows = true, kChecksIndices = true;
 constexpr int kAxes = 1, kTablePairs = 64;

@@ -79,7 +79,8 @@ typedef struct RopejitRuntime RopejitRuntime;
 int32_t ropejit_create(const char* cache_dir, RopejitRuntime** runtime);
 void ropejit_destroy(RopejitRuntime* runtime);
 
-/* The key of a keyword of rope_jit.apply, or -1 with an error. It holds for this process. */
+/* The key of a keyword of rope_jit.apply or Rope.shift, or -1 with an error. It holds for this
+ * process. */
 int32_t ropejit_key(const char* name);
 
 /* Queues the call on `stream`, a CUstream or cudaStream_t that may be null or capturing. Tensors on
@@ -89,10 +90,19 @@ int32_t ropejit_apply(RopejitRuntime* runtime, const RopejitCall* call, void* st
 /* The same for the backward. The outputs of `forward` are not read, and may be null. */
 int32_t ropejit_backward(RopejitRuntime* runtime, const RopejitCall* forward,
                          const RopejitGradients* gradients, void* stream);
-int32_t ropejit_workspace_size(const RopejitCall* forward, size_t* elements);
 
-/* The kernel that a call needs on a GPU, or with `gradients` that its backward needs. It needs no
- * GPU. The name lasts until this thread asks for another. */
+/* Moves cached keys by the option "by", as Rope.shift does, with "frequencies" and the other
+ * options with which they were written. The call's tensors are the keys of any number of layers,
+ * and null outputs mean in place. `workspace` is as for gradients, and may be null where its size
+ * is 0. */
+int32_t ropejit_shift(RopejitRuntime* runtime, const RopejitCall* call, const DLTensor* workspace,
+                      void* stream);
+
+/* The workspace of a call's backward, or of a shift if the call has the option "by". */
+int32_t ropejit_workspace_size(const RopejitCall* call, size_t* elements);
+
+/* The kernel that a call or a shift needs on a GPU, or with `gradients` that a backward needs. It
+ * needs no GPU. The name lasts until this thread asks for another. */
 int32_t ropejit_kernel_name(const RopejitCall* call, const RopejitGradients* gradients,
                             const char** name);
 

@@ -6,3 +6,4 @@
 #include "ropejit/error.hpp"
 #include "ropejit/model.hpp"
 #include "ropejit/runtime.hpp"
+#include "ropejit/shift.hpp"

@@ -10,6 +10,7 @@
 
 #include "ropejit/call.hpp"
 #include "ropejit/error.hpp"
+#include "ropejit/shift.hpp"
 
 struct CUstream_st;
 
@@ -76,6 +77,11 @@ class ROPEJIT_API Runtime {
   void backward(const Call& forward, const Gradients& gradients, const Tensor& workspace = {},
                 Stream stream = nullptr);
 
+  /// Queues `shift` as `apply` queues a call, in one launch for up to six layers. Where results may
+  /// overwrite rows that are read, it takes two launches and `workspace`: dense fp32,
+  /// `workspace_size(shift)` elements or more, 16-byte aligned, on the keys' device.
+  void shift(const Shift& shift, const Tensor& workspace = {}, Stream stream = nullptr);
+
   /// Compiles a `kernel_name` for an architecture (90 for sm_90) into `Options::cache_dir`, in each
   /// variant that a call may pick and no cache has. It needs NVRTC and no GPU, and compiles
   /// whatever `Options::compile` says. Throws `Error`, also where a kernel cannot be stored.
@@ -91,6 +97,9 @@ class ROPEJIT_API Runtime {
 /// follows from the shapes of the inputs and the norm alone.
 [[nodiscard]] ROPEJIT_API std::size_t workspace_size(const Call& forward);
 
+/// The same for `Runtime::shift`. It is 0 for a shift in place, or into memory of its own.
+[[nodiscard]] ROPEJIT_API std::size_t workspace_size(const Shift& shift);
+
 /// The kernel that `call` needs on a GPU of any architecture, by the name that `precompile` and the
 /// command's `--kernel` take. It needs no GPU: of a GPU's tensors, the addresses count only for
 /// their alignment and overlap. Throws `Error` for a call that is invalid or has nothing to do.
@@ -99,6 +108,9 @@ class ROPEJIT_API Runtime {
 /// The same for the arguments of `Runtime::backward`.
 [[nodiscard]] ROPEJIT_API std::string kernel_name(const Call& forward, const Gradients& gradients,
                                                   const Tensor& workspace = {});
+
+/// The same for a shift's first layer, and for all of its type and shape.
+[[nodiscard]] ROPEJIT_API std::string kernel_name(const Shift& shift);
 
 /// This library's version, as "major.minor.patch".
 [[nodiscard]] ROPEJIT_API const char* version();

@@ -12,6 +12,7 @@
 #include "request/translate.hpp"
 #include "ropejit/ropejit.hpp"
 #include "runtime/engine.hpp"
+#include "runtime/shift.hpp"
 #include "runtime/validate/resolve.hpp"
 
 namespace ropejit::python {
@@ -107,6 +108,44 @@ void run_backward(const nb::tuple& tensors, const nb::dict& options, const nb::t
   engine.run(resolve_backward(forward, gradients, workspace), stream);
 }
 
+void shift(const nb::tuple& keys, const Keywords& keywords) {
+  const PyTorch& torch = pytorch();
+  const Shift shift = translate_shift(keywords, keys.ptr());
+  const bool moves = keywords.has("out") || keywords.has("out_slots");
+  nb::object scratch;
+  Tensor workspace;
+  if (const std::size_t floats = moves ? workspace_size(shift) : 0; floats != 0) {
+    scratch = torch.hook("new_workspace")(item_of(keys, 0), floats);
+    torch.read(scratch, "workspace", Access{}, workspace);
+  }
+  Engine& engine = shared_engine();
+  Stream stream = torch.prepare_work(shift.layers.empty() ? kHost : shift.layers[0].keys.device);
+  {
+    const nb::gil_scoped_release release;
+    run_shift(engine, shift, workspace, stream);
+  }
+  nb::list written;
+  for (std::size_t index = 0; index < shift.layers.size(); ++index) {
+    const auto own = [&](Key key) { return keywords.of_tensor(key, index, shift.layers.size()); };
+    written.append(own("out") != nullptr ? handle_of(own("out")) : item_of(keys, index));
+    const Key scales =
+        own("out_dynamic_scale") != nullptr ? Key("out_dynamic_scale") : Key("dynamic_scale");
+    if (own(scales) != nullptr) written.append(handle_of(own(scales)));
+  }
+  torch.mark_written(nb::steal<nb::tuple>(checked(PyList_AsTuple(written.ptr())).release()));
+}
+
+bool shift_if_plain(const nb::tuple& keys, const nb::dict& options) {
+  const Keywords keywords(pytorch(), options);
+  if (!pytorch().is_plain(keys, keywords)) return false;
+  try {
+    shift(keys, keywords);
+    return true;
+  } catch (const Unreadable&) {
+    return false;
+  }
+}
+
 void validate(const nb::tuple& tensors, const nb::tuple& outputs, const nb::dict& options,
               nb::handle describe) {
   validate_overlap(
@@ -139,6 +178,7 @@ nb::tuple read_statistics() {
 nb::list list_words() {
   nb::list words;
   for (const Word& word : kWords) {
+    if (word.only_in_shift) continue;
     const auto text = [](const char* name) { return name != nullptr ? name : ""; };
     words.append(
         nb::make_tuple(text(word.keyword), word.holds != Holds::no_array, text(word.flag.name)));
@@ -172,10 +212,18 @@ void translate_exception(const std::exception_ptr& thrown, void* /*payload*/) {
 void bind_engine(nb::module_& module) {
   nb::register_exception_translator(translate_exception);
   module.attr("version") = version();
+  module.attr("max_tensors") = kMaxTensors;
+  module.attr("max_head_dim") = kMaxHeadDim;
+  module.attr("max_heads_under_one_norm") = kMaxHeadsUnderOneNorm;
+  module.attr("default_norm_eps") = Norm{}.epsilon;
   module.def("run", [](const nb::tuple& tensors, const nb::dict& options) {
     return run(tensors, Keywords(pytorch(), options));
   });
   module.def("run_if_plain", run_if_plain);
+  module.def("shift", [](const nb::tuple& keys, const nb::dict& options) {
+    shift(keys, Keywords(pytorch(), options));
+  });
+  module.def("shift_if_plain", shift_if_plain);
   module.def("run_backward", run_backward);
   module.def("is_plain", [](const nb::tuple& tensors, const nb::dict& options) {
     return pytorch().is_plain(tensors, Keywords(pytorch(), options));

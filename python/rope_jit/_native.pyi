@@ -8,6 +8,10 @@ _Tensors: TypeAlias = tuple[Tensor, ...]
 _Options: TypeAlias = Mapping[str, object]
 
 version: str
+max_tensors: int
+max_head_dim: int
+max_heads_under_one_norm: int
+default_norm_eps: float
 
 def is_plain(tensors: _Tensors, options: _Options, /) -> bool:
     """Tell whether the call may bypass autograd and PyTorch's dispatcher."""
@@ -17,6 +21,12 @@ def run(tensors: _Tensors, options: _Options, /) -> _Tensors:
 
 def run_if_plain(tensors: _Tensors, options: _Options, /) -> _Tensors | None:
     """Run a plain call on real tensors; for any other, do nothing and return None."""
+
+def shift(keys: _Tensors, options: _Options, /) -> None:
+    """Do what `Rope.shift` does with these options and `frequencies`, unseen by PyTorch."""
+
+def shift_if_plain(keys: _Tensors, options: _Options, /) -> bool:
+    """Run a plain shift of real tensors; for any other, do nothing and return False."""
 
 def run_backward(
     tensors: _Tensors,
@@ -73,7 +83,7 @@ def statistics() -> tuple[int, int, int, int, int]:
     """Return the fields of `Statistics`."""
 
 def words() -> list[tuple[str, bool, str]]:
-    """Return each option's keyword, whether it may hold tensors, and its flag. "" is none."""
+    """Return each keyword of `apply`, whether it may hold tensors, and its flag. "" is none."""
 
 def describe_file(path: bytes, options: _Options, /) -> str:
     """Return the JSON description of the model whose config lies at `path`."""

@@ -23,7 +23,9 @@ from rope_jit._call.options import (
 )
 from rope_jit._call.rows import packed, row_for, unpacked
 from rope_jit._call.shapes import dimension_names
+from rope_jit._call.shift import ShiftOptions, shift_options
 from rope_jit._call.streams import spans
+from rope_jit._torch.shift import run_shift
 
 Ladder = Literal["shared", "per_axis", "dealt"]
 Scaling = Mapping[str, Any] | str
@@ -195,7 +197,7 @@ class Rope(torch.nn.Module):
         positions. `inverse` undoes the rotation, its `scale` and `hadamard`.
         """
         if not tensors or not isinstance(tensors[0], Tensor):
-            raise TypeError("Rope takes one to six tensors, then keyword options")
+            raise TypeError(f"Rope takes 1 to {_native.max_tensors} tensors, then keyword options")
         x = tensors[0]
         for name in ("positions", "offset", "grid"):
             if not isinstance(options.get(name), _PLAIN):
@@ -236,6 +238,52 @@ class Rope(torch.nn.Module):
                 )
         outputs = dispatch(tensors, {**options, **own})
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def shift(
+        self,
+        keys: Tensor | Sequence[Tensor],
+        by: int | Sequence[int] | Tensor,
+        *,
+        slots: Tensor | None = None,
+        out_slots: Tensor | None = None,
+        out: Tensor | Sequence[Tensor] | None = None,
+        length: int | None = None,
+        **options: Unpack[ShiftOptions],
+    ) -> None:
+        """Move keys that this Rope has rotated by `by` positions, in place.
+
+        It is a pure rotation, whatever the model's scale. Each shift rounds the keys once more.
+
+        Args:
+            keys: A cache or a dense tensor, or a list with that of each layer.
+            by: The distance, of either sign: an int, an int for each axis, or a tensor [rows] or
+                [batch, rows], in which a size of 1 stands for all. Axes come first in a tensor.
+            slots: [rows] or [batch, rows]: the rows to move, by default all. They must differ,
+                unless there are `out_slots`. A negative one is skipped.
+            out_slots, out: The rows and the tensors that take the results, if not those that are
+                read. All rows are read before any is written.
+            length: The sequence length at which the keys were written. Dynamic and longrope
+                scaling need it.
+            options: How the keys were written, as for `apply`: `layout`, `cache_layout`,
+                `head_dim`, `page_table`, `page_bounds`, `sequence_ids`, `out_scale`,
+                `dynamic_scale`, `scale_floor`, `scale_pow2` and `hadamard`; and `pairing` and
+                `rotary_offset`, if they are not this Rope's. `out_dynamic_scale` takes the scales
+                of `out`. With `rotate=False` a tensor of the list, such as v, is only moved.
+        """
+        layers = tuple(keys) if isinstance(keys, (tuple, list)) else (keys,)
+        if not layers or not all(isinstance(x, Tensor) for x in layers):
+            raise TypeError("keys must be a tensor, or a list of one or more")
+        rows = [row_for(layers[0], row) for row in self._rows]
+        if len(rows) > 1 and length is None:
+            raise ValueError(
+                f"the frequencies of {self._scaling} scaling depend on the sequence's length; pass "
+                "length, as it was when the keys were written"
+            )
+        given = {**options, "by": by, "slots": slots, "out_slots": out_slots, "out": out}
+        frequencies = self._at_length(rows, _or_zero(length))[0]
+        run_shift(
+            layers, shift_options(self.description, layers, given) | {"frequencies": frequencies}
+        )
 
     def extra_repr(self) -> str:
         """List the name, the shape and the scaling."""

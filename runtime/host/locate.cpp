@@ -71,7 +71,8 @@ std::optional<Coordinates> locate(const Problem& problem, std::int64_t sample, s
   for (int a = 0; a < problem.operation.axes; ++a) {
     double& coordinate = (*coordinates)[a];
     if (placement.kind == PositionKind::ids) {
-      coordinate = load_real(placement.indices.at(a, sample, count), placement.indices.dtype);
+      const IndexView& ids = placement.indices;  // A shift may have the origin alone.
+      coordinate = ids.data == nullptr ? 0.0 : load_real(ids.at(a, sample, count), ids.dtype);
     }
     coordinate = coordinate * placement.step[a] +
                  (static_cast<double>(placement.origin[a]) + placement.shift[a]);
@@ -99,8 +100,8 @@ std::int64_t sequence_of(const PageTable& pages, std::int64_t sample, std::int64
   return given.data == nullptr ? sample : load_integer(given.at(0, sample, token), given.dtype);
 }
 
-std::int64_t slot_of(const Problem& problem, std::int64_t sample, std::int64_t token) {
-  return load_integer(problem.slots.at(0, sample, token), problem.slots.dtype);
+std::int64_t slot_of(const IndexView& slots, std::int64_t sample, std::int64_t token) {
+  return load_integer(slots.at(0, sample, token), slots.dtype);
 }
 
 PageList pages_of(const PageTable& pages, std::int64_t sequence) {
@@ -110,19 +111,18 @@ PageList pages_of(const PageTable& pages, std::int64_t sequence) {
           load_integer(bounds.at(0, 0, sequence + 1), bounds.dtype)};
 }
 
-std::int64_t page_of(const Problem& problem, std::int64_t sequence, std::int64_t slot) {
-  const IndexView& table = problem.pages.table;
-  const std::int64_t entry =
-      pages_of(problem.pages, sequence).first + slot / problem.cached.page_rows;
-  return load_integer(table.at(0, sequence, entry), table.dtype);
+std::int64_t page_of(const PageTable& pages, std::int64_t sequence, std::int64_t nth) {
+  const std::int64_t entry = pages_of(pages, sequence).first + nth;
+  return load_integer(pages.table.at(0, sequence, entry), pages.table.dtype);
 }
 
-std::int64_t cache_row(const Problem& problem, std::int64_t sample, std::int64_t token) {
-  const std::int64_t slot = slot_of(problem, sample, token);
+std::int64_t cache_row(const Problem& problem, const IndexView& slots, const Cached& cache,
+                       std::int64_t sample, std::int64_t token) {
+  const std::int64_t slot = slot_of(slots, sample, token);
   if (!problem.operation.page_table || slot < 0) return slot;
   const std::int64_t sequence = sequence_of(problem.pages, sample, token);
-  const std::int64_t page = sequence < 0 ? -1 : page_of(problem, sequence, slot);
-  const std::int64_t rows = problem.cached.page_rows;
+  const std::int64_t rows = cache.page_rows;
+  const std::int64_t page = sequence < 0 ? -1 : page_of(problem.pages, sequence, slot / rows);
   return page < 0 ? -1 : page * rows + slot % rows;
 }
 

@@ -28,7 +28,7 @@ TokenRange rotated_span(const Problem& problem);
 /// The sequence whose pages take a token.
 std::int64_t sequence_of(const PageTable& pages, std::int64_t sample, std::int64_t token);
 
-std::int64_t slot_of(const Problem& problem, std::int64_t sample, std::int64_t token);
+std::int64_t slot_of(const IndexView& slots, std::int64_t sample, std::int64_t token);
 
 /// A sequence's entries of the page table.
 struct PageList {
@@ -38,8 +38,9 @@ struct PageList {
 PageList pages_of(const PageTable& pages, std::int64_t sequence);
 
 /// These two need indices that have been checked. Both are negative for padding.
-std::int64_t page_of(const Problem& problem, std::int64_t sequence, std::int64_t slot);
-std::int64_t cache_row(const Problem& problem, std::int64_t sample, std::int64_t token);
+std::int64_t page_of(const PageTable& pages, std::int64_t sequence, std::int64_t nth);
+std::int64_t cache_row(const Problem& problem, const IndexView& slots, const Cached& cache,
+                       std::int64_t sample, std::int64_t token);
 
 /// The most tokens that a grid, or all packed sequences, may have.
 inline std::int64_t most_tokens(const Problem& problem) {

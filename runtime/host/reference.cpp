@@ -81,6 +81,7 @@ void Reference::compute(std::int64_t sample, std::int64_t token) {
   const bool by_token = problem_.scaling.span == ScaleSpan::token;
   if (dynamic && !by_token && measured_ != sample) measure_sequence(sample);
   transform(sample, token);
+  if (source_ < 0) return;
   if (task_.write_back) unscaled_ = row_;
   if (dynamic && by_token) {
     std::vector<Exact> largest(heads_ * task_.spec.scale_blocks);
@@ -93,13 +94,14 @@ void Reference::compute(std::int64_t sample, std::int64_t token) {
 void Reference::transform(std::int64_t sample, std::int64_t token) {
   sample_ = sample;
   token_ = token;
-  if (task_.to_slots) slot_ = cache_row(problem_, sample, token);
+  find_rows();
+  if (source_ < 0) return;
   load();
   find_matrices();
   const Operation& operation = problem_.operation;
   const bool rotates_first = operation.norm_after != operation.backward;
   const Hadamard hadamard = task_.spec.hadamard;
-  if (hadamard == Hadamard::before) apply_hadamard();
+  if (hadamard == (operation.shift ? Hadamard::after : Hadamard::before)) apply_hadamard();
   if (rotates_first) rotate(row_, false);
   if (task_.normalise) operation.backward ? backpropagate_norm() : normalise();
   if (!rotates_first) rotate(row_, false);
@@ -123,29 +125,55 @@ void Reference::transform(std::int64_t sample, std::int64_t token) {
 }
 
 const char* Reference::kept(std::int64_t head, std::int64_t channel) const {
+  const View& input = task_.input;
+  if (problem_.operation.shift)
+    return is_shifted(channel) ? nullptr : source_in(input, head) + channel * input.channel_stride;
   if (rotated_ && task_.spec.channels.rotates(channel)) return nullptr;
   if (task_.normalise || task_.spec.channels.reorders()) return nullptr;
   if (!task_.only_copies() && task_.spec.changes_all_channels()) return nullptr;
   if (summed_ != 1 || task_.input.dtype != task_.output.dtype) return nullptr;
-  return task_.input.head(sample_, token_, head / repeats_) + channel * task_.input.channel_stride;
+  return source_in(input, head / repeats_) + channel * input.channel_stride;
 }
 
 char* Reference::destination(std::int64_t head) const { return row_in(task_.output, head); }
 
 char* Reference::row_in(const View& view, std::int64_t head) const {
+  if (source_ < 0 || slot_ < 0) return nullptr;
   if (!task_.to_slots) return view.head(sample_, token_, head);
-  if (slot_ < 0) return nullptr;
   return view.head(slot_ / view.tokens, slot_ % view.tokens, head);
+}
+
+const char* Reference::source_in(const View& view, std::int64_t head) const {
+  if (!task_.from_slots) return view.head(sample_, token_, head);
+  const std::int64_t rows = problem_.source_cache.page_rows;
+  return view.head(source_ / rows, source_ % rows, head);
+}
+
+void Reference::find_rows() {
+  if (problem_.sources.data != nullptr)
+    source_ = cache_row(problem_, problem_.sources, problem_.source_cache, sample_, token_);
+  if (task_.to_slots && source_ >= 0)
+    slot_ = cache_row(problem_, problem_.slots, problem_.cached, sample_, token_);
+}
+
+bool Reference::is_shifted(std::int64_t channel) const {
+  const TensorSpec& spec = task_.spec;
+  const std::int64_t together = spec.hadamard != Hadamard::none ? head_dim_
+                                : spec.scale_blocks != 0        ? head_dim_ / spec.scale_blocks
+                                                                : 1;
+  const std::int64_t first = channel - channel % together - spec.channels.rotary_offset;
+  return task_.rotate && first + together > 0 && first < spec.channels.rotary_dim;
 }
 
 void Reference::load() {
   const View& input = task_.input;
   for (std::int64_t head = 0; head < input.heads; ++head) {
-    const char* source = input.head(sample_, token_, head);
+    const char* source = source_in(input, head);
     Exact* target = &row_[head / summed_ * head_dim_];
     const bool first = head % summed_ == 0;
     for (std::int64_t c = 0; c < head_dim_; ++c) {
-      const double x = load_real(source + c * input.channel_stride, input.dtype);
+      const double x =
+          load_real(source + c * input.channel_stride, input.dtype) * input_scale(head, c);
       target[c] =
           first ? Exact{x, std::abs(x)} : Exact{target[c].value + x, target[c].slack + std::abs(x)};
     }

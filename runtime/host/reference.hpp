@@ -70,6 +70,12 @@ class Reference {
   void set_scales(const std::vector<Exact>& largest);
   void divide_by_scales();
   [[nodiscard]] char* row_in(const View& view, std::int64_t head) const;
+  /// Where the token's head lies in the input, or in its scales.
+  [[nodiscard]] const char* source_in(const View& view, std::int64_t head) const;
+  void find_rows();
+  /// Whether a shift gives a channel new bits, and a new scale.
+  [[nodiscard]] bool is_shifted(std::int64_t channel) const;
+  [[nodiscard]] double input_scale(std::int64_t head, std::int64_t channel) const;
   void load();
   /// Applies the norm without its vectors, and keeps what it multiplied each group by.
   void standardise(std::vector<Exact>& values);
@@ -87,7 +93,8 @@ class Reference {
   const Task& task_;
   std::int64_t head_dim_, heads_, repeats_, summed_;
   std::size_t norm_length_, vector_length_;  ///< 0 without a norm.
-  std::int64_t sample_ = 0, token_ = 0, slot_ = 0;
+  std::int64_t sample_ = 0, token_ = 0;
+  std::int64_t source_ = 0, slot_ = 0;  ///< Rows of the caches; negative for a skipped token.
   bool rotated_ = false;
   std::vector<Exact> row_, saved_;  // While computing, `slack` is a magnitude.
   std::vector<Exact> unscaled_, scales_;

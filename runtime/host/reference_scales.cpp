@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 #include <span>
 
@@ -39,6 +40,13 @@ void store_least_scales(const Problem& problem, const Task& task) {
   }
 }
 
+double Reference::input_scale(std::int64_t head, std::int64_t channel) const {
+  const View& scales = task_.input_scales;
+  if (scales.heads == 0) return 1.0;
+  const std::int64_t block = channel * task_.spec.scale_blocks / head_dim_;
+  return load_real(source_in(scales, head) + block * scales.channel_stride, DType::fp32);
+}
+
 void Reference::measure(std::vector<Exact>& largest) const {
   const std::size_t block = head_dim_ / task_.spec.scale_blocks;
   for (std::size_t i = 0; i < row_.size(); ++i)
@@ -68,6 +76,12 @@ void Reference::set_scales(const std::vector<Exact>& largest) {
   };
   scales_.clear();
   for (const auto [value, slack] : largest) {
+    const auto [head, block] = std::div(std::ssize(scales_), std::int64_t{task_.spec.scale_blocks});
+    const std::int64_t channel = block * head_dim_ / task_.spec.scale_blocks;
+    if (problem_.operation.shift && !is_shifted(channel)) {
+      scales_.push_back({input_scale(head, channel)});
+      continue;
+    }
     const double scale = scale_of(value);
     scales_.push_back(
         {scale, std::max(scale_of(value + slack) - scale, scale - scale_of(value - slack))});

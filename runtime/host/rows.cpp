@@ -55,7 +55,7 @@ class Rows {
     const View& output = task_.output;
     std::array<std::int64_t, 2> place{sample, token};
     if (task_.to_slots) {
-      const auto slot = slot_of(problem_, sample, token);
+      const auto slot = slot_of(problem_.slots, sample, token);
       if (slot < 0) return;
       place = {slot / output.tokens, slot % output.tokens};
     }
@@ -145,7 +145,7 @@ bool suits(const Problem& problem, const Task& task) {
   auto others = task.spec.vectors;
   others[kernel::kWeight] = others[kernel::kBias] = std::nullopt;
   return dense(task.input) && dense(task.output) && !kScaledTypes.has(task.output.dtype) &&
-         !problem.operation.page_table && !task.write_back &&
+         !problem.operation.page_table && !problem.operation.shift && !task.write_back &&
          task.spec.hadamard == Hadamard::none && task.output.heads >= task.input.heads &&
          task.input.heads > 0 && others == decltype(others){} &&
          task.input.batch == problem.batch && step_of(problem, task) != DType::fp64;

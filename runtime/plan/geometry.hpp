@@ -9,9 +9,9 @@
 namespace ropejit {
 
 struct Launch {
-  kernel::Params params;
-  kernel::WalkParams walk;  ///< Set only where the schedule walks.
-  std::uint32_t blocks;     ///< Without `Params::check_blocks`.
+  kernel::ShiftParams params;  ///< Any kernel but a shift takes only the `Params` of it.
+  kernel::WalkParams walk;     ///< Set only where the schedule walks.
+  std::uint32_t blocks;        ///< Without `Params::check_blocks`.
   std::uint32_t block_size, shared_bytes;
   /// By section: the tokens of a sample, or 0 where it has nothing to do.
   SmallList<std::int64_t, kMaxTensors> lengths;

@@ -14,6 +14,7 @@
 namespace ropejit {
 
 static_assert(kernel::kTensorPlaces == kMaxTensors && kernel::kAxisPlaces == kMaxAxes);
+static_assert(sizeof(kernel::ShiftParams) <= 4096, "older GPUs take no more parameters");
 
 /// As the first group or block of a tensor, marks a place that no tensor takes.
 inline constexpr kernel::u32 kNever = ~0U;
@@ -126,7 +127,18 @@ inline void fill_output(const Task& task, std::size_t place, kernel::Params& par
   params.found[place].members = make_divisor(task.output.heads / task.found.heads);
 }
 
-inline void fill_params(const Problem& problem, kernel::Params& params) {
+inline void fill_shift(const Problem& problem, kernel::ShiftParams& params) {
+  const Cached& cache = problem.source_cache;
+  params.sources = index_params(problem.sources);
+  params.gathers = problem.tasks[0].from_slots ? 1 : 0;
+  params.source_capacity = to_u32(cache.pages * cache.page_rows);
+  params.source_page = make_divisor(cache.page_rows);
+  for (std::size_t i = 0; i < problem.tasks.size(); ++i)
+    params.scales[i] = view_params(problem.tasks[i].input_scales);
+}
+
+inline void fill_params(const Problem& problem, kernel::ShiftParams& params) {
+  if (problem.operation.shift) fill_shift(problem, params);
   params.table = table_params(problem.table);
   params.rows = index_params(problem.slots);
   if (problem.operation.page_table) fill_pages(problem.pages, params);

@@ -114,7 +114,7 @@ Plan make_plan(const Problem& problem) {
   Plan plan{problem.operation, {.order = memory_order(problem.tasks[0].input), .in_place = true}};
   Operation& operation = plan.operation;
   operation.positions = problem.placement.kind;
-  operation.many_tensors = problem.tasks.size() > kernel::kUsualPlaces;
+  operation.many_tensors = problem.tasks.size() > kernel::kUsualPlaces && !operation.shift;
   for (std::size_t i = 0; i < kMaxTensors; ++i) {
     operation.tensors[i] = problem.tasks[std::min(i, problem.tasks.size() - 1)].spec;
   }
@@ -148,7 +148,9 @@ std::int64_t moved_bytes(const Problem& problem) {
              task.rows();
     const bool reads_twice = task.found.heads != 0 && problem.scaling.span == ScaleSpan::sequence;
     if (task.write_back || reads_twice) total += bytes(task.input) * task.head_dim() * task.rows();
-    if (!reads_twice) total += bytes(task.found) * task.spec.scale_blocks * task.rows();
+    if (!reads_twice)
+      total +=
+          (bytes(task.found) + bytes(task.input_scales)) * task.spec.scale_blocks * task.rows();
   }
   return total;
 }

@@ -57,12 +57,13 @@ void point_at_constants(Problem& problem, const char* zeros) {
     placement.indices.item_stride = kZeroBytes;
   }
   problem.pages = {};
+  problem.sources = {};
   problem.unseen_indices = false;
   for (Task& task : problem.tasks) {
     task.vectors = {};
     task.totals = {};
     task.scale_tensor = nullptr;
-    task.to_slots = false;
+    task.to_slots = task.from_slots = false;
   }
 }
 
@@ -102,6 +103,7 @@ Rehearsal::Rehearsal(const WorkStream& stream, const Problem& problem, MemoryOrd
         relocate(task.saved, task.head_dim(), model.batch, tokens, order, cursor);
       if (task.found.heads != 0)
         relocate(task.found, task.spec.scale_blocks, model.batch, tokens, order, cursor);
+      task.input_scales = task.found;
       if (task.in_place) {
         task.output = task.input;
       } else {

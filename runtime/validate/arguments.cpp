@@ -138,9 +138,8 @@ const Array& Arguments::write_or_reuse(const Tensor& tensor, Name name, DTypeSet
   return input;
 }
 
-void Arguments::check_memory() const {
-  for (std::size_t i = 0; i < count_; ++i) {
-    const Array& array = arrays_[i];
+void check_arrays(std::span<const Array> arrays, bool (*excused)(const Array&, const Array&)) {
+  for (const Array& array : arrays) {
     if (array.elements == 0) continue;
     check_pointer(array);
     if (!array.written) continue;
@@ -148,16 +147,14 @@ void Arguments::check_memory() const {
       refuse("{} may hold one element at several indices; give an output memory of its own",
              array.name);
     }
-    for (std::size_t j = 0; j < count_; ++j) {
-      const Array& other = arrays_[j];
-      if (other.end <= array.begin || array.end <= other.begin) continue;
-      const bool seen = other.written && j <= i;
-      if (!seen && other.elements != 0 && !interleaved_apart(array, other)) {
-        refuse(
-            "{} is written and may overlap {}; an output is the very view of its own input, or "
-            "shares no element with anything else",
-            array.name, other.name);
-      }
+    for (const Array& other : arrays) {
+      const bool seen = other.written && &other <= &array;
+      if (seen || !may_overlap(array, other) || (excused != nullptr && excused(array, other)))
+        continue;
+      refuse(
+          "{} is written and may overlap {}; an output is the very view of its own input, or "
+          "shares no element with anything else",
+          array.name, other.name);
     }
   }
 }

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "base/dtype.hpp"
@@ -53,8 +54,7 @@ class Arguments {
   const Array& write_or_reuse(const Tensor& tensor, Name name, DTypeSet allowed,
                               const Array& input);
 
-  /// Refuses null and misaligned pointers, and outputs that may overlap anything.
-  void check_memory() const;
+  [[nodiscard]] std::span<const Array> arrays() const { return {arrays_.data(), count_}; }
 
  private:
   Array& add(const Tensor& tensor, Name name, DTypeSet allowed, int device);
@@ -63,6 +63,11 @@ class Arguments {
   std::size_t count_ = 0;
   std::array<Array, kMostBuffers> arrays_;  // Not cleared: that would cost every call.
 };
+
+/// Refuses null and misaligned pointers, and written arrays that may overlap any other, unless
+/// `excused` allows it.
+void check_arrays(std::span<const Array> arrays,
+                  bool (*excused)(const Array& written, const Array& other) = nullptr);
 
 }  // namespace ropejit
 

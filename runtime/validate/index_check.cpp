@@ -1,5 +1,9 @@
 #include "runtime/validate/index_check.hpp"
 
+#include <algorithm>
+#include <cstdlib>
+#include <vector>
+
 #include "base/dtype.hpp"
 #include "base/fail.hpp"
 #include "generator/words.hpp"
@@ -51,10 +55,17 @@ void check_position(const Problem& problem, std::int64_t sample, std::int64_t to
   }
 }
 
-void check_page(const Problem& problem, std::int64_t sample, std::int64_t token, std::int64_t slot,
-                std::int64_t sequence) {
+/// An argument that chooses rows of a cache.
+struct Slots {
+  const char* name;
+  const IndexView& index;
+  const Cached& cache;
+};
+
+void check_page(const Problem& problem, const Slots& slots, std::int64_t sample, std::int64_t token,
+                std::int64_t slot, std::int64_t sequence) {
   const PageTable& pages = problem.pages;
-  const Cached& cached = problem.cached;
+  const Cached& cached = slots.cache;
   if (sequence >= pages.count) {
     refuse(
         "sequence_ids: token {} of sample {} is in sequence {}, but the page table has {} "
@@ -68,40 +79,64 @@ void check_page(const Problem& problem, std::int64_t sample, std::int64_t token,
   }
   const std::int64_t rows = std::min((end - first) * cached.page_rows, kMaxTokens + 1);
   if (slot >= rows) {
-    refuse("slots: token {} of sample {} has slot {}, but the pages of its sequence have {} rows",
-           token, sample, slot, rows);
+    refuse("{}: token {} of sample {} has slot {}, but the pages of its sequence have {} rows",
+           slots.name, token, sample, slot, rows);
   }
-  if (const std::int64_t page = page_of(problem, sequence, slot); page >= cached.pages) {
+  if (const std::int64_t page = page_of(pages, sequence, slot / cached.page_rows);
+      page >= cached.pages) {
     refuse("page_table: entry {} of sequence {} is page {}, but the cache has {} pages",
            slot / cached.page_rows, sequence, page, cached.pages);
   }
 }
 
 /// False for padding, whose other indices may be anything.
-bool check_slot(const Problem& problem, std::int64_t sample, std::int64_t token) {
-  const std::int64_t slot = slot_of(problem, sample, token);
+bool check_slot(const Problem& problem, const Slots& slots, std::int64_t sample,
+                std::int64_t token) {
+  const std::int64_t slot = slot_of(slots.index, sample, token);
   const std::int64_t sequence = sequence_of(problem.pages, sample, token);
   if (slot < 0 || sequence < 0) return false;
-  const std::int64_t rows = problem.cached.pages * problem.cached.page_rows;
+  const std::int64_t rows = slots.cache.pages * slots.cache.page_rows;
   if (problem.operation.page_table) {
-    check_page(problem, sample, token, slot, sequence);
+    check_page(problem, slots, sample, token, slot, sequence);
   } else if (slot >= rows) {
-    refuse("slots: token {} of sample {} has slot {}, but the cache has {} rows", token, sample,
-           slot, rows);
+    refuse("{}: token {} of sample {} has slot {}, but the cache has {} rows", slots.name, token,
+           sample, slot, rows);
   }
   return true;
+}
+
+void check_moved_rows(const Problem& problem) {
+  const Slots read{"slots", problem.sources, problem.source_cache};
+  const Slots written{"out_slots", problem.slots, problem.cached};
+  std::vector<std::int64_t> in_place;
+  for (std::int64_t row = 0; row < problem.batch * problem.tokens; ++row) {
+    const auto [sample, token] = std::div(row, problem.tokens);
+    if (read.index.data != nullptr && !check_slot(problem, read, sample, token)) continue;
+    if (written.index.data == nullptr || !check_slot(problem, written, sample, token)) continue;
+    if (std::ranges::any_of(problem.tasks, &Task::in_place))
+      in_place.push_back(cache_row(problem, written.index, written.cache, sample, token));
+  }
+  std::ranges::sort(in_place);
+  const auto twice = std::adjacent_find(std::ranges::lower_bound(in_place, 0), in_place.end());
+  if (twice == in_place.end()) return;
+  refuse(
+      "slots has row {} of the cache twice, which would shift it twice; list it once, or pass "
+      "the slots as out_slots too",
+      *twice);
 }
 
 }  // namespace
 
 void check_indices_on_host(const Problem& problem) {
   if (!problem.unseen_indices || problem.batch * problem.tokens == 0) return;
+  if (problem.operation.shift) return check_moved_rows(problem);
+  const Slots slots{"slots", problem.slots, problem.cached};
   if (problem.placement.kind == PositionKind::packed) check_cu_seqlens(problem);
   for (std::int64_t sample = 0; sample < problem.batch; ++sample) {
     for (std::int64_t token = 0; token < problem.tokens; ++token) {
       const std::int64_t own = token - problem.cached.first_token;
       const bool has_slot = problem.operation.slots && own >= 0 && own < problem.slots.items;
-      if (has_slot && !check_slot(problem, sample, own)) continue;
+      if (has_slot && !check_slot(problem, slots, sample, own)) continue;
       if (has_rows(problem.table.kind)) check_position(problem, sample, token);
     }
   }
@@ -119,8 +154,8 @@ void check_indices_on_gpu(const Driver& driver, const Problem& problem, CUstream
   };
   Problem copy = problem;
   Placement& placement = copy.placement;
-  for (IndexView* index : {&placement.offsets, &copy.slots, &copy.pages.table, &copy.pages.bounds,
-                           &copy.pages.sequences})
+  for (IndexView* index : {&placement.offsets, &copy.slots, &copy.sources, &copy.pages.table,
+                           &copy.pages.bounds, &copy.pages.sequences})
     fetch(*index);
   if (!placement.indices_on_host) fetch(placement.indices);
   placement.indices_on_host = true;

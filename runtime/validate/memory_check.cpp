@@ -32,13 +32,14 @@ void check_memory(const Driver& driver, const Gpu& gpu, const Problem& problem, 
     for (const char* totals : task.totals.data) check(totals, part("a gradient"));
     check(task.scale_tensor, part("the scale"));
     check(task.found.data, part("the dynamic scale"));
+    check(task.input_scales.data, part("the dynamic scale"));
   }
   for (const TablePlane& plane : {problem.table.first, problem.table.second})
     check(plane.data, problem.table.name);
   if (!problem.placement.indices_on_host)
     check_indices(problem.placement.indices, "the tensor of positions");
   check_indices(problem.placement.offsets, "the tensor of offsets");
-  check_indices(problem.slots, "slots");
+  for (const IndexView& view : {problem.slots, problem.sources}) check_indices(view, "slots");
   for (const IndexView& view : {problem.pages.table, problem.pages.bounds, problem.pages.sequences})
     check_indices(view, "a tensor of pages");
   check(problem.workspace, "workspace");

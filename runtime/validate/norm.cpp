@@ -8,8 +8,6 @@
 namespace ropejit {
 namespace {
 
-constexpr std::int64_t kMaxHeadsUnderOneNorm = 512;
-
 void resolve_settings(const Call& call, Problem& problem) {
   const Norm& norm = call.norm;
   const auto is_weighted = [](const Operand& operand) { return operand.norm_weight.given(); };
@@ -97,18 +95,13 @@ void settle_types(Problem& problem) {
   }
 }
 
-void resolve_hadamard(const Call& call, std::size_t index, Task& task) {
-  task.spec.hadamard = call.tensors[index].hadamard;
-  if (task.spec.hadamard == Hadamard::none) return;
-  if (!std::has_single_bit(task.spec.channels.head_dim)) {
-    refuse("{} has head_dim {}, but hadamard needs a power of two", operand_name(index, "input"),
-           task.head_dim());
-  }
-  if (task.spec.hadamard == Hadamard::before && call.norm.scope != NormScope::none)
-    refuse("hadamard is 'before', which excludes a norm; make a call for each");
-}
-
 }  // namespace
+
+void set_hadamard(Hadamard place, Name name, Task& task) {
+  if (place != Hadamard::none && !std::has_single_bit(task.spec.channels.head_dim))
+    refuse("{} has head_dim {}, but hadamard needs a power of two", name, task.head_dim());
+  task.spec.hadamard = place;
+}
 
 void resolve_treatment(const Call& call, std::size_t index, Task& task) {
   const Operand& operand = call.tensors[index];
@@ -117,7 +110,9 @@ void resolve_treatment(const Call& call, std::size_t index, Task& task) {
     refuse("{} is set, but the call has no norm", operand_name(index, "normalise"));
   task.normalise = has_norm && operand.normalise.value_or(operand.rotate);
   task.rotate = operand.rotate && !only_normalises(call);
-  resolve_hadamard(call, index, task);
+  set_hadamard(operand.hadamard, operand_name(index, "input"), task);
+  if (operand.hadamard == Hadamard::before && has_norm)
+    refuse("hadamard is 'before', which excludes a norm; make a call for each");
   // A mere copy has the facts of its neighbours, so that it adds no variant.
   task.spec.norm = task.normalise || task.only_copies() ? call.norm.scope : NormScope::none;
   if (task.normalise && call.norm.scope == NormScope::across_heads &&

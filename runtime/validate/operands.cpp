@@ -53,19 +53,13 @@ void set_view(const Array& array, Layout layout, std::int64_t head_dim, View& vi
 /// Reads the views of a call's operands, and holds them to one batch and their input's sizes.
 class ViewReader {
  public:
-  ViewReader(const Call& call, Problem& problem)
-      : layout_(call.layout), cache_layout_(call.cache_layout), problem_(problem) {}
+  ViewReader(const Call& call, Problem& problem) : layout_(call.layout), problem_(problem) {}
 
   /// Reads the task's input, from which it has its head_dim and its tokens.
   void read_input(const Array& array, const Operand& operand, Task& task) {
-    const std::int64_t head_dim = array.rank == 0 ? 0 : array.size[array.rank - 1];
-    if (head_dim < 2 || head_dim > kMaxHeadDim) {
-      refuse("{} has shape {}, but head_dim, its last size, must be 2 to {}", array.name,
-             array.shape(), kMaxHeadDim);
-    }
-    task.spec.channels.head_dim = static_cast<std::uint16_t>(head_dim);
+    task.spec.channels.head_dim = head_dim_of(array);
     View& view = task.input;
-    set_view(array, layout_, head_dim, view);
+    set_view(array, layout_, task.head_dim(), view);
     const View& first = problem_.tasks[0].input;
     // Unasked, other tokens more likely mean another layout.
     if (view.batch != first.batch || (view.tokens != first.tokens && !operand.token_offset)) {
@@ -82,14 +76,6 @@ class ViewReader {
     problem_.tokens = std::max(problem_.tokens, task.first_token + view.tokens);
   }
 
-  void cache(const Array& array, const Task& task, View& view) const {
-    if (array.rank == 3 && (cache_layout_ || problem_.operation.page_table)) {
-      refuse("{} has shape {}, but with cache_layout or a page table it needs a dimension of pages",
-             array.name, array.shape());
-    }
-    set_view(array, cache_layout_.value_or(layout_), task.head_dim(), view);
-  }
-
   void same_tokens(const Array& array, const Task& task, View& view) const {
     set_view(array, layout_, task.head_dim(), view);
     if (view.batch != task.input.batch || view.tokens != task.input.tokens) {
@@ -98,27 +84,8 @@ class ViewReader {
     }
   }
 
-  /// The scales of each token lie as the output's rows do.
-  void token_scales(const Array& array, Task& task) const {
-    const std::int64_t blocks = array.rank == 0 ? 0 : array.size[array.rank - 1];
-    set_view(array, task.to_slots ? cache_layout_.value_or(layout_) : layout_, blocks, task.found);
-    const View& found = task.found;
-    const View& output = task.output;
-    if (found.batch != output.batch || found.tokens != output.tokens ||
-        found.heads != output.heads || found.group_size != 0 || blocks < 1 ||
-        blocks > kMaxScaleBlocks || task.head_dim() % blocks != 0) {
-      refuse(
-          "{} has shape {}, but needs the output's batch {}, {} tokens and {} evenly spaced heads, "
-          "and then 1 to {} blocks that divide head_dim {}",
-          array.name, array.shape(), output.batch, output.tokens, output.heads, kMaxScaleBlocks,
-          task.head_dim());
-    }
-    task.spec.scale_blocks = static_cast<std::uint8_t>(blocks);
-  }
-
  private:
   Layout layout_;
-  std::optional<Layout> cache_layout_;
   Problem& problem_;
 };
 
@@ -174,9 +141,42 @@ void take_types(Task& task) {
 
 }  // namespace
 
+std::uint16_t head_dim_of(const Array& array) {
+  const std::int64_t head_dim = array.rank == 0 ? 0 : array.size[array.rank - 1];
+  if (head_dim < 2 || head_dim > kMaxHeadDim) {
+    refuse("{} has shape {}, but head_dim, its last size, must be 2 to {}", array.name,
+           array.shape(), kMaxHeadDim);
+  }
+  return static_cast<std::uint16_t>(head_dim);
+}
+
+void read_cache(const Array& array, Layout layout, bool paged, std::int64_t head_dim, View& view) {
+  if (array.rank == 3 && paged) {
+    refuse("{} has shape {}, but with cache_layout or a page table it needs a dimension of pages",
+           array.name, array.shape());
+  }
+  set_view(array, layout, head_dim, view);
+}
+
+std::uint8_t read_token_scales(const Array& array, Layout layout, const View& scaled,
+                               std::int64_t head_dim, View& view) {
+  const std::int64_t blocks = array.rank == 0 ? 0 : array.size[array.rank - 1];
+  set_view(array, layout, blocks, view);
+  if (view.batch != scaled.batch || view.tokens != scaled.tokens || view.heads != scaled.heads ||
+      view.group_size != 0 || blocks < 1 || blocks > kMaxScaleBlocks || head_dim % blocks != 0) {
+    refuse(
+        "{} has shape {}, but needs the output's batch {}, {} tokens and {} evenly spaced heads, "
+        "and then 1 to {} blocks that divide head_dim {}",
+        array.name, array.shape(), scaled.batch, scaled.tokens, scaled.heads, kMaxScaleBlocks,
+        head_dim);
+  }
+  return static_cast<std::uint8_t>(blocks);
+}
+
 void resolve_operands(const Call& call, Arguments& arguments, Problem& problem) {
   ViewReader views(call, problem);
   problem.operation.page_table = call.pages.table.given();
+  const Layout cache_layout = call.cache_layout.value_or(call.layout);
   for (std::size_t i = 0; i < call.tensors.size(); ++i) {
     const Operand& operand = call.tensors[i];
     Task& task = problem.tasks.emplace_back();
@@ -194,21 +194,26 @@ void resolve_operands(const Call& call, Arguments& arguments, Problem& problem) 
     if (task.in_place) {
       task.output = task.input;
     } else if (task.to_slots) {
-      views.cache(output, task, task.output);
+      read_cache(output, cache_layout, call.cache_layout || problem.operation.page_table,
+                 task.head_dim(), task.output);
       problem.operation.slots = true;
     } else {
       views.same_tokens(output, task, task.output);
     }
     take_types(task);
     resolve_head_map(call, i, output.name, false, problem);
-    resolve_scale(operand, i, arguments, problem);
+    problem.operation.head_scales |=
+        resolve_scale(operand.scale, operand.scale_tensor, name, arguments, task);
     if (operand.write_back) resolve_write_back(call, i, problem);
     if (!operand.dynamic_scale.given()) continue;
-    const Array& scales = take_dynamic_scale(operand, i, arguments, task);
+    const Name of_scales = operand_name(i, "dynamic_scale");
+    check_dynamic_scale(of_scales, operand.scale != 1.0 || operand.scale_tensor.given(), task);
+    const Array& scales = arguments.write(operand.dynamic_scale, of_scales, {DType::fp32});
     if (call.scaling.span == ScaleSpan::sequence) {
       resolve_sequence_scales(scales, task);
     } else {
-      views.token_scales(scales, task);
+      task.spec.scale_blocks = read_token_scales(scales, task.to_slots ? cache_layout : call.layout,
+                                                 task.output, task.head_dim(), task.found);
     }
   }
   resolve_scaling(call.scaling, problem);

@@ -13,6 +13,9 @@ namespace {
 // On the host, coordinates pass through fp64 on their way to an angle.
 constexpr std::int64_t kMaxOffset = std::int64_t{1} << 52;
 
+/// Of positions that need not be a table's rows.
+constexpr DTypeSet kCoordinateTypes{DType::fp32, DType::fp64, DType::int32, DType::int64};
+
 std::int64_t checked_offset(std::int64_t offset, const char* name) {
   if (offset > kMaxOffset || offset < -kMaxOffset) {
     refuse("{} is {}, but must lie within 2^52 of zero", name, offset);
@@ -125,9 +128,8 @@ class PositionReader {
 
   void operator()(const Ids& given) {
     placement_.kind = PositionKind::ids;
-    const DTypeSet allowed = problem_.table.kind == TableKind::frequencies
-                                 ? DTypeSet{DType::fp32, DType::fp64, DType::int32, DType::int64}
-                                 : kIndexTypes;
+    const DTypeSet allowed =
+        problem_.table.kind == TableKind::frequencies ? kCoordinateTypes : kIndexTypes;
     const Array& ids = arguments_.read(given.ids, named("position ids"), allowed);
     const int axes = problem_.operation.axes;
     const int first = axes > 1 || ids.rank == 3 ? 1 : 0;
@@ -218,7 +220,56 @@ class PositionReader {
   Placement& placement_;
 };
 
+/// [rows] or [batch, rows], after a dimension for the axes if there are several. A size of 1, whose
+/// stride is 0, stands for all.
+IndexView read_row_distances(const Array& by, const Problem& problem) {
+  const int axes = problem.operation.axes;
+  const int first = axes > 1 ? 1 : 0;
+  const int rank = by.rank - first;
+  const std::int64_t samples = rank == 2 ? by.size[first] : 1;
+  const std::int64_t items = rank > 0 ? by.size[by.rank - 1] : 1;
+  const bool flat = rank == 1 && items == problem.batch * problem.tokens;
+  const bool fits =
+      (samples == 1 || samples == problem.batch) && (items == 1 || items == problem.tokens || flat);
+  if (rank < 0 || rank > 2 || !fits || (axes > 1 && by.size[0] != axes)) {
+    refuse(
+        "by has shape {}, but needs [{}{}, {}]: {}the batch and the rows, where 1 stands for all",
+        by.shape(), axes > 1 ? fmt::format("{}, ", axes) : "", problem.batch, problem.tokens,
+        axes > 1 ? "the axes of the split, " : "");
+  }
+  const std::int64_t item_stride = rank > 0 ? by.stride[by.rank - 1] : 0;
+  const std::int64_t sample_stride = rank == 2 ? by.stride[first] : 0;
+  return {.data = by.data,
+          .dtype = by.dtype,
+          .axis_stride = axes > 1 ? by.stride[0] : 0,
+          .sample_stride = flat && problem.batch > 1 ? problem.tokens * item_stride : sample_stride,
+          .item_stride = item_stride,
+          .axes = axes,
+          .samples = problem.batch,
+          .items = problem.tokens};
+}
+
 }  // namespace
+
+void resolve_distances(const Call& call, const PerAxis& by, Arguments& arguments,
+                       Problem& problem) {
+  resolve_split(call, problem.table.pairs, problem.operation);
+  Placement& placement = problem.placement;
+  placement.kind = PositionKind::ids;
+  placement.range = {0, kMaxTokens};
+  const Tensor& by_row = std::get<Ids>(call.positions).ids;
+  if (by.empty() != by_row.given()) refuse("a shift needs either by or by_row");
+  if (by.empty()) {
+    placement.indices =
+        read_row_distances(arguments.read(by_row, named("by"), kCoordinateTypes), problem);
+    return;
+  }
+  const std::size_t axes = problem.operation.axes;
+  if (by.size() != 1 && by.size() != axes)
+    refuse("by has {} axes, but split has {}; give one distance for each", by.size(), axes);
+  for (std::size_t a = 0; a < axes; ++a)
+    placement.origin[a] = checked_offset(by[a % by.size()], "by");
+}
 
 void resolve_positions(const Call& call, Arguments& arguments, Problem& problem) {
   resolve_split(call, problem.table.pairs, problem.operation);

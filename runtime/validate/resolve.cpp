@@ -43,19 +43,17 @@ void resolve_rotation(const Call& call, Arguments& arguments, Problem& problem) 
   problem.dependent_launch = call.dependent_launch;
 }
 
-void resolve_workspace(const Tensor& workspace, Arguments& arguments, Problem& problem) {
-  const std::int64_t needed = workspace_floats(problem);
-  if (needed == 0 || problem.device == kHost) return;
+}  // namespace
+
+const Array& take_workspace(const Tensor& workspace, std::int64_t needed, Arguments& arguments) {
   const Array& array = arguments.write(workspace, named("workspace"), {DType::fp32});
   if (array.elements < needed || !array.dense() ||
       reinterpret_cast<std::uintptr_t>(array.data) % 16 != 0) {
     refuse("workspace has shape {}, but must be dense, aligned to 16 bytes and hold {} elements",
            array.shape(), needed);
   }
-  problem.workspace = array.data;
+  return array;
 }
-
-}  // namespace
 
 Problem resolve(const Call& call) {
   Problem problem;
@@ -63,7 +61,7 @@ Problem resolve(const Call& call) {
   Arguments arguments(problem.device);
   resolve_operands(call, arguments, problem);
   resolve_rotation(call, arguments, problem);
-  arguments.check_memory();
+  check_arrays(arguments.arrays());
   check_visible_positions(problem);
   return problem;
 }
@@ -79,8 +77,9 @@ Problem resolve_backward(const Call& forward, const Gradients& gradients, const 
     task.spec.channels = task.spec.channels.reversed();
     task.spec.hadamard = reversed(task.spec.hadamard);
   }
-  resolve_workspace(workspace, arguments, problem);
-  arguments.check_memory();
+  if (const std::int64_t needed = workspace_floats(problem); needed != 0 && problem.device != kHost)
+    problem.workspace = take_workspace(workspace, needed, arguments).data;
+  check_arrays(arguments.arrays());
   check_visible_positions(problem);
   return problem;
 }
@@ -90,7 +89,7 @@ void validate_overlap(const Call& call) {
   Arguments arguments(device_of(call));
   resolve_operands(call, arguments, problem);
   resolve_rotation(call, arguments, problem);
-  arguments.check_memory();
+  check_arrays(arguments.arrays());
 }
 
 std::size_t workspace_size(const Call& forward) {

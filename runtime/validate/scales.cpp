@@ -5,43 +5,35 @@
 
 namespace ropejit {
 
-void resolve_scale(const Operand& operand, std::size_t index, Arguments& arguments,
-                   Problem& problem) {
-  if (operand.scale == 1.0 && !operand.scale_tensor.given()) return;
-  Task& task = problem.tasks[index];
-  if (!kScaledTypes.has(task.output.dtype)) {
-    refuse("{} is given, but only an {} output takes one", operand_name(index, "scale"),
-           kScaledTypes.text());
-  }
-  if (!(operand.scale > 0.0) || !std::isnormal(static_cast<float>(operand.scale))) {
-    refuse("{} is {}, but must be positive and finite", operand_name(index, "scale"),
-           operand.scale);
-  }
-  task.scale = operand.scale;
-  if (!operand.scale_tensor.given()) return;
-  const Array& scale =
-      arguments.read(operand.scale_tensor, operand_name(index, "scale_tensor"), {DType::fp32});
-  task.scale_tensor = scale.data;
-  if (scale.elements == 1) return;
-  const std::int64_t heads = std::min(task.input.heads, task.output.heads);
-  if (scale.rank != 1 || scale.elements != heads) {
-    refuse("{} has shape {}, not one element or [{}], one for each head", scale.name, scale.shape(),
-           heads);
-  }
-  task.scale_stride = scale.stride[0];
-  problem.operation.head_scales = true;
-}
-
-const Array& take_dynamic_scale(const Operand& operand, std::size_t index, Arguments& arguments,
-                                const Task& task) {
-  const Name name = operand_name(index, "dynamic_scale");
+bool resolve_scale(double scale, const Tensor& scale_tensor, Name owner, Arguments& arguments,
+                   Task& task) {
+  if (scale == 1.0 && !scale_tensor.given()) return false;
+  const Name name{"scale", owner.list, owner.index};
   if (!kScaledTypes.has(task.output.dtype))
     refuse("{} is given, but only an {} output takes one", name, kScaledTypes.text());
-  if (operand.scale != 1.0 || operand.scale_tensor.given())
-    refuse("{} and a given scale exclude each other; give one of them", name);
+  if (!(scale > 0.0) || !std::isnormal(static_cast<float>(scale)))
+    refuse("{} is {}, but must be positive and finite", name, scale);
+  task.scale = scale;
+  if (!scale_tensor.given()) return false;
+  const Array& array =
+      arguments.read(scale_tensor, {"scale_tensor", owner.list, owner.index}, {DType::fp32});
+  task.scale_tensor = array.data;
+  if (array.elements == 1) return false;
+  const std::int64_t heads = std::min(task.input.heads, task.output.heads);
+  if (array.rank != 1 || array.elements != heads) {
+    refuse("{} has shape {}, not one element or [{}], one for each head", array.name, array.shape(),
+           heads);
+  }
+  task.scale_stride = array.stride[0];
+  return true;
+}
+
+void check_dynamic_scale(Name name, bool has_given_scale, const Task& task) {
+  if (!kScaledTypes.has(task.output.dtype))
+    refuse("{} is given, but only an {} output takes one", name, kScaledTypes.text());
+  if (has_given_scale) refuse("{} and a given scale exclude each other; give one of them", name);
   if (task.input.heads != task.output.heads)
     refuse("{} is given, but the output repeats or sums heads", name);
-  return arguments.write(operand.dynamic_scale, name, {DType::fp32});
 }
 
 void resolve_sequence_scales(const Array& scales, Task& task) {

@@ -16,15 +16,20 @@ DEVICE Miss find_miss(const Params& p, u32 nth) {
     const Miss miss = token == 0 && p.positions.indices.data ? check_grid(p, sample) : Miss{};
     if (miss.text) return miss;
   }
-  const Miss position = kHasRows ? check_position(p, sample, token) : Miss{};
-  if constexpr (kIndexedRows) {
-    if (const u32 own = token - p.check.first_slot; own < p.check.slots) {
-      bool padding;
-      const Miss miss = check_slot(p, sample, own, padding);
-      if (padding || miss.text) return miss;
+  if constexpr (kShift) {
+    return check_moved_row(shift_params(p), sample, token);
+  } else {
+    const Miss position = kHasRows ? check_position(p, sample, token) : Miss{};
+    if constexpr (kIndexedRows) {
+      if (const u32 own = token - p.check.first_slot; own < p.check.slots) {
+        bool padding;
+        const Slots slots{"slots", p.rows, p.check.cache_pages, p.check.page_rows};
+        const Miss miss = check_slot(p, slots, sample, own, padding);
+        if (padding || miss.text) return miss;
+      }
     }
+    return position;
   }
-  return position;
 }
 
 DEVICE void check_indices([[maybe_unused]] const Params& p) {

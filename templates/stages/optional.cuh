@@ -38,9 +38,8 @@ template <class T> DEVICE bool is_past_last_head(const Job<T>& job, int j) {
 }
 
 // The output of a head that is only copied. In the same type it keeps its bits, NaN payloads too.
-template <class T, class Heads, class Quantise>
-DEVICE auto keep(const Job<T>& job, const Tile<typename T::Input>& tile, const Heads& heads, int j,
-                 const Quantise& quantise) {
+template <class T, class Words, class Heads, class F>
+DEVICE auto keep(const Job<T>& job, const Words& tile, const Heads& heads, int j, F& quantise) {
   if constexpr (kReorders) {
     return quantise(j, reorder(job, heads[j], !kReadsAdjacent));
   } else {

@@ -22,12 +22,16 @@ DEVICE void prefetch_heads(Job<T> job, const ViewParams& view, u32 member = 0) {
   }
 }
 
-// While a thread computes it has no load in flight, so memory would idle unless told what later
-// threads will want. With few heads and one channel per access, instructions are the limit instead.
-template <class Type, class T> DEVICE void look_ahead(Job<T> job, const ViewParams& view) {
+template <class T> DEVICE bool move_ahead(Job<T>& job) {  // False past the last token.
   const Section& g = job.section;
   job.token += g.tokens_ahead;
   job.sample += job.token < g.length ? g.samples_ahead : g.samples_ahead + g.wrap;
   job.token -= job.token < g.length ? 0 : g.length;
-  if ((kWidth > 1 || kHeads > 4) && job.sample < g.end_sample) prefetch_heads<Type>(job, view);
+  return job.sample < g.end_sample;
+}
+
+// While a thread computes it has no load in flight, so memory would idle unless told what later
+// threads will want. With few heads and one channel per access, instructions are the limit instead.
+template <class Type, class T> DEVICE void look_ahead(Job<T> job, const ViewParams& view) {
+  if ((kWidth > 1 || kHeads > 4) && move_ahead(job)) prefetch_heads<Type>(job, view);
 }

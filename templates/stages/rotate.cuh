@@ -5,9 +5,7 @@
 #include ROPE_AXES
 #include ROPE_COEFFICIENTS
 
-// ---- The rotation of one lane of one token
-
-struct Rotation {
+struct Rotation {  // Of one lane of one token.
   bool active;
   Row row[kAxes];
   Matrix matrix[kPairs];

@@ -4,7 +4,9 @@
 #include "schedules/work.cuh"
 
 // From a slot of the token's sequence to a row of the cache, or -1. No index is used unchecked.
-template <class T> DEVICE i64 row_in_pages(const Job<T>& job, i64 slot) {
+template <class T>
+DEVICE i64 row_in_pages(const Job<T>& job, i64 slot, const Divisor& page_rows,
+                        const u32& capacity) {
   const Params& p = job.p;
   const i64 sequence =
       p.sequence_ids.data ? load_index(p.sequence_ids, job.sample, job.token) : job.sample;
@@ -15,22 +17,28 @@ template <class T> DEVICE i64 row_in_pages(const Job<T>& job, i64 slot) {
     first = load_index(p.page_bounds, 0, own);
     end = min(end, load_index(p.page_bounds, 0, own + 1));
   }
-  const i64 nth = divide(static_cast<u32>(slot), job.tensor.page);
+  const i64 nth = divide(static_cast<u32>(slot), page_rows);
   if (first < 0 || first >= end || nth >= end - first) return -1;
   const i64 page = load_index(p.pages, own, static_cast<u32>(first + nth));
-  if (static_cast<u64>(page) >= job.tensor.capacity) return -1;
-  return (page - nth) * job.tensor.page.value + slot;
+  if (static_cast<u64>(page) >= capacity) return -1;
+  return (page - nth) * page_rows.value + slot;
 }
 
-// Turns a job's sample and token into the page and row of its slot. Without one, it stores nothing.
+// Turns a job's sample and token into the page and row of a slot. Without one, it has no heads.
+template <class T>
+DEVICE void move_to_row(Job<T>& job, i64 row, const Divisor& page_rows, const u32& capacity) {
+  if constexpr (kPageTable) {
+    row = row_in_pages(job, row, page_rows, capacity);
+  }
+  if (static_cast<u64>(row) >= capacity) job.heads = 0;
+  const u32 inside = job.heads != 0 ? static_cast<u32>(row) : 0;
+  job.sample = divide(inside, page_rows);
+  job.token = inside - job.sample * page_rows.value;
+}
+
+// The same for the slot that the job's output goes to, if it is a cache.
 template <class T> DEVICE void move_to_slot(Job<T>& job) {
   if (!job.tensor.indexed || job.heads == 0) return;
-  i64 row = load_index(job.p.rows, job.sample, job.token);
-  if constexpr (kPageTable) {
-    row = row_in_pages(job, row);
-  }
-  if (static_cast<u64>(row) >= job.tensor.capacity) job.heads = 0;
-  const u32 inside = job.heads != 0 ? static_cast<u32>(row) : 0;
-  job.sample = divide(inside, job.tensor.page);
-  job.token = inside - job.sample * job.tensor.page.value;
+  const i64 slot = load_index(job.p.rows, job.sample, job.token);
+  move_to_row(job, slot, job.tensor.page, job.tensor.capacity);
 }

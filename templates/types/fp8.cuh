@@ -1,10 +1,29 @@
 #pragma once
 
-#include "basics.cuh"
+#include "types/fp16.cuh"
 
 // Values beyond +-kLargest saturate, infinities too.
 template <int kFractionBits, int kBias, int kLargest> struct Fp8 {
   static constexpr int kBytes = 1;
+
+  // An e5m2 is the high byte of an fp16. An e4m3 is one too if moved by a bit, at 1/256 its size.
+  static DEVICE float get(const u32* word, int i) {
+#if __CUDA_ARCH__ >= 890
+    const auto pair = static_cast<unsigned short>(word[i / 4] >> (i / 2 % 2 * 16));
+    u32 both;
+    if constexpr (kFractionBits == 3) {
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"(pair));
+    } else {
+      asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(both) : "h"(pair));
+    }
+    return widen_half(static_cast<unsigned short>(both >> (i % 2 * 16)));
+#else
+    const u32 byte = word[i / 4] >> (i % 4 * 8) & 0xffU, size = byte & 0x7fU;
+    if (kFractionBits == 2) return widen_half(static_cast<unsigned short>(byte << 8));
+    const u32 half = size == 0x7fU ? 0x7fffU : (byte - size) << 8 | size << 7;
+    return widen_half(static_cast<unsigned short>(half)) * 256.0F;
+#endif
+  }
 
   static DEVICE u32 nearest_even(float value) {
     constexpr int kDropped = 23 - kFractionBits;

@@ -2,9 +2,14 @@
 
 #include "basics.cuh"
 
-// Only written. Values saturate at -128 and 127, and NaN becomes 0.
+// Values saturate at -128 and 127, and NaN becomes 0.
 struct Int8 {
   static constexpr int kBytes = 1;
+
+  // By the last places of 2^23, since the conversion from an integer is slow.
+  static DEVICE float get(const u32* word, int i) {
+    return __uint_as_float((word[i / 4] >> (i % 4 * 8) & 0xffU) ^ 0x4b000080U) - (0x1p23F + 128);
+  }
 
   static DEVICE u32 nearest_even(float value) {
 #ifdef __CUDA_ARCH__

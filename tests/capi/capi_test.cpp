@@ -101,6 +101,32 @@ TEST_F(CInterface, FollowsStridesAndTheByteOffset) {
   EXPECT_NEAR(out[1], 4 * std::cos(1) + 3 * std::sin(1), 1e-5);
 }
 
+TEST_F(CInterface, ShiftRollsAWindowThroughItsWorkspace) {
+  std::vector<float> rows{0.0F, 0.0F, 3.0F, 4.0F, 1.0F, 0.0F};
+  const DLTensor newer = view(&rows[2], {2, 1, 2});
+  const DLTensor older = view(rows.data(), {2, 1, 2});
+  call = {&newer, &older, 1, nullptr, 0};
+  set("offset", {});
+  set("by", c_integer(-1));
+  set("scale", c_integer(2));  // The forward's, which a shift does not apply again.
+  EXPECT_TRUE(refused(ROPEJIT_INVALID_TYPE, "by is an option of Rope.shift and ropejit_shift"));
+  EXPECT_EQ(ropejit_shift(runtime, &call, nullptr, nullptr), ROPEJIT_INVALID_ARGUMENT);
+
+  std::size_t floats = 0;
+  ASSERT_EQ(ropejit_workspace_size(&call, &floats), ROPEJIT_OK);
+  std::vector<float> memory(floats);
+  const DLTensor workspace = view(memory.data(), {std::ssize(memory)});
+  ASSERT_EQ(ropejit_shift(runtime, &call, &workspace, nullptr), ROPEJIT_OK) << ropejit_last_error();
+  EXPECT_NEAR(rows[0], 3 * std::cos(1) + 4 * std::sin(1), 1e-5);
+  EXPECT_NEAR(rows[3], -std::sin(1), 1e-5);
+  EXPECT_EQ(rows[4], 1.0F);
+
+  const char* name = nullptr;
+  call.outputs = nullptr;
+  ASSERT_EQ(ropejit_kernel_name(&call, nullptr, &name), ROPEJIT_OK);
+  EXPECT_STREQ(name, "d2-half-fp32-ids-frequencies.fp64-strided-slots-shift-w1");
+}
+
 TEST_F(CInterface, BackwardGivesTheGradientsOfInputAndWeight) {
   std::vector<float> weights{1.0F, 1.0F}, of_weights(2);
   // Rotated back, this is (1, 0).

@@ -119,7 +119,16 @@ def torchao_attention(rope):
     torchao.triton_fp8_rope_sdpa_quantize(*inputs, None, rope.interleaved)
 
 
+def shifts(rope):
+    width = rope.description.get("latent_dim", 0) + rope.rotary_dim
+    for dtype in (torch.bfloat16, E4M3):
+        layers = [zeros(5, 16, 1, width, dtype=dtype) for _ in range(8)]
+        rope.shift(layers, -3)
+        rope.shift(layers, IDS, slots=IDS, out_slots=IDS + 1)
+
+
 CASES = [
+    (shifts, "--shift --out-dtype bf16,bf16:fp8", [QWEN, LATENT]),
     (rope_into_a_cache, "--slots --out-dtype bf16:fp8", [QWEN]),
     (rope_with_token_scales, "--out-dtype int8 --dynamic-scales 1", [FLUX]),
     (latent_row, "--slots", [LATENT]),

@@ -1,6 +1,8 @@
 #include <sanitizer/asan_interface.h>
 
 #include "generator/name.hpp"
+#include "measure/maker.hpp"
+#include "runtime/shift.hpp"
 #include "tests/kernels/on_device.hpp"
 #include "tests/support/random_workload.hpp"
 
@@ -61,26 +63,30 @@ class Combinations : public OnDevice {
  private:
   /// Makes ASan report even a read between the elements of a strided tensor.
   static void poison_gaps(const Sample& sample, const Staging& staging, const Problem& problem) {
-    std::vector<std::pair<const View*, std::int64_t>> views;
-    for (const Task& task : problem.tasks) {
-      for (const View* view : {&task.input, &task.output, &task.saved})
+    std::vector<std::pair<View, std::int64_t>> views;
+    for (Task task : problem.tasks) {
+      if (task.from_slots) {
+        task.input.batch = problem.source_cache.pages;
+        task.input.tokens = problem.source_cache.page_rows;
+      }
+      for (const View& view : {task.input, task.output, task.saved})
         views.emplace_back(view, task.head_dim());
     }
     for (const auto& [view, head_dim] : views) {
       for (std::size_t i = 0; i < sample.buffers.size(); ++i) {
         const char* begin = staging.address(i);
         const std::size_t size = sample.buffers[i].bytes.size();
-        if (begin != nullptr && begin <= view->data && view->data < begin + size)
+        if (begin != nullptr && begin <= view.data && view.data < begin + size)
           ASAN_POISON_MEMORY_REGION(begin, size);
       }
     }
     for (const auto& [view, head_dim] : views) {
-      for (std::int64_t i = 0; i < view->batch * view->tokens * view->heads; ++i) {
-        const char* head = view->head(i / view->heads / view->tokens,
-                                      i / view->heads % view->tokens, i % view->heads);
+      for (std::int64_t i = 0; i < view.batch * view.tokens * view.heads; ++i) {
+        const char* head =
+            view.head(i / view.heads / view.tokens, i / view.heads % view.tokens, i % view.heads);
         for (int c = 0; c < head_dim; ++c) {
-          [[maybe_unused]] const char* element = head + c * view->channel_stride;
-          ASAN_UNPOISON_MEMORY_REGION(element, size_of(view->dtype));
+          [[maybe_unused]] const char* element = head + c * view.channel_stride;
+          ASAN_UNPOISON_MEMORY_REGION(element, size_of(view.dtype));
         }
       }
     }
@@ -95,6 +101,8 @@ TEST_P(Combinations, RandomOnesMeetTheBound2) { run_random(2); }
 TEST_P(Combinations, RandomOnesMeetTheBound3) { run_random(3); }
 TEST_P(Combinations, RandomOnesWithHadamardMeetTheBound0) { run_random(0, 2, With::hadamard); }
 TEST_P(Combinations, RandomOnesWithHadamardMeetTheBound1) { run_random(1, 2, With::hadamard); }
+TEST_P(Combinations, RandomShiftsMeetTheBound0) { run_random(0, 2, With::shift); }
+TEST_P(Combinations, RandomShiftsMeetTheBound1) { run_random(1, 2, With::shift); }
 
 TEST_P(Combinations, NamedWorkloadsRunTheKernelThatTheyName) {
   for (Workload workload : named_workloads()) {
@@ -141,6 +149,30 @@ TEST_P(Combinations, DynamicScalesMeetTheBound) {
     workload.copied = 1;
     for (int round = 0; round < 4; ++round, ++workload.scramble)
       run_and_judge(Sample(workload), {3}, 128, round == 3 ? 500 : Launches::kMaxThreads);
+  }
+}
+
+TEST_P(Combinations, AShiftOntoItsOwnRowsIsAGatherAndThenAScatter) {
+  for (const char* kernel :
+       {"d64-r32-half-bf16-ids-frequencies.fp64-slots-shift-w8",
+        "d64-r16-half-e4m3_scales_2-ids-frequencies.fp64-slots-shift-w8",
+        "d32-interleaved-int8_scales_1_hadamard_after-ids-frequencies.fp64-slots-shift-w8"}) {
+    Workload workload = scrambled(kernel, {3, 3, 3}, on_gpu() ? 3000 : 30);
+    workload.copied = 1;
+    workload.in_place = true;
+    workload.scramble = 0;
+    Sample sample(workload);
+    // Each row goes to the slot of another that moves. The judge reads all rows from before the
+    // run.
+    Shift& shift = *sample.invocation.shift;
+    shift.out_slots = advanced(shift.slots, workload.tokens - 1);
+    shift.out_slots.strides[1] = -1;
+    const Staging staging(stream(), sample, 0);
+    const auto floats = static_cast<std::int64_t>(workspace_size(shift));
+    run_shift(engine(), *staging.invocation().shift, {allocate(4 * floats), DType::fp32, {floats}},
+              stream().get());
+    const Verdict verdict = judge(sample, staging.download());
+    EXPECT_TRUE(verdict.passed()) << kernel << ": " << verdict.first_fault;
   }
 }
 

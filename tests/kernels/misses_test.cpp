@@ -7,6 +7,7 @@
 #include "runtime/buffers.hpp"
 #include "runtime/host/locate.hpp"
 #include "runtime/validate/index_check.hpp"
+#include "runtime/validate/shift.hpp"
 #include "tests/fake_cuda/executor.hpp"
 #include "tests/kernels/on_device.hpp"
 #include "tests/support/expect_error.hpp"
@@ -36,7 +37,10 @@ class Misses : public OnDevice {
 
   /// The kernel and `Options::check` must both name the argument, and say `text`.
   void expect_stop(const Call& call, const std::string& argument, const std::string& text) {
-    const Problem problem = resolve(call);
+    expect_stop(resolve(call), argument, text);
+  }
+
+  void expect_stop(const Problem& problem, const std::string& argument, const std::string& text) {
     EXPECT_TRUE(fails_with([&] { check_indices_on_gpu(driver(), problem, stream().get()); },
                            {argument + ": " + text}));
     expect_assertion([&] { launch(problem, {}, 64); }, argument + ": .*`" + text);
@@ -129,7 +133,8 @@ class Misses : public OnDevice {
                                    std::int64_t token) {
     const std::optional<Coordinates> at = locate(problem, sample, token);
     return !at || table_covers(problem, *at) || std::ranges::count(*at, -1.0) != 0 ||
-           (problem.operation.slots && cache_row(problem, sample, token) < 0);
+           (problem.operation.slots &&
+            cache_row(problem, problem.slots, problem.cached, sample, token) < 0);
   }
 
   TemporaryDirectory left_;
@@ -188,6 +193,21 @@ TEST_P(Misses, SlotsAndPagesPastTheCacheStop) {
               "sequence_ids", "token 1 of sample 0 is in sequence 1, but the page table has 1");
   expect_stop(cached({0, 1, 2, 3}, {indices({2}, {2, 0}), indices({2}, {0, 3})}), "page_bounds",
               "sequence 0 has the entries 0 to 3, but the page table has 2 entries");
+}
+
+TEST_P(Misses, AShiftStopsAtEitherSlotPastItsCache) {
+  const auto shift = [&](const std::vector<std::int64_t>& slots,
+                         const std::vector<std::int64_t>& out_slots) {
+    return resolve_shift({.layers = {{zeros({3, 2, 1, 4}), zeros({2, 2, 1, 4})}},
+                          .frequencies = zeros({2}),
+                          .by = {1},
+                          .slots = indices({3}, slots),
+                          .out_slots = indices({3}, out_slots)})[0];
+  };
+  expect_stop(shift({5, -1, 6}, {0, 99, 1}), "slots",
+              "token 2 of sample 0 has slot 6, but the cache has 6 rows");
+  expect_stop(shift({5, -1, 4}, {0, 99, 4}), "out_slots",
+              "token 2 of sample 0 has slot 4, but the cache has 4 rows");
 }
 
 TEST_P(Misses, AReplayOfAGraphStops) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/axes.hpp"
+#include "base/dtype.hpp"
 #include "base/text.hpp"
 #include "measure/workload.hpp"
 
@@ -28,7 +29,7 @@ inline Knobs knobs_of(std::uint32_t seed) {
 class RandomWorkload {
  public:
   /// Stages that few of the usual draws could have. Their heads may be too wide for a warp.
-  enum class With : std::uint8_t { any, hadamard };
+  enum class With : std::uint8_t { any, hadamard, shift };
 
   explicit RandomWorkload(std::uint32_t seed, With with = With::any) : random_(seed), with_(with) {
     workload.scramble = seed + 1;
@@ -44,6 +45,7 @@ class RandomWorkload {
     random_.seed(seed + (1U << 31));
     if (seed % 5 >= 3) draw_serving();
     if (with == With::hadamard) draw_hadamard();
+    if (with == With::shift) draw_shift();
   }
 
   Workload workload;
@@ -262,6 +264,32 @@ class RandomWorkload {
         tensor.hadamard = before ? Hadamard::before : Hadamard::after;
     }
     op_.width = widest_access(op_);
+  }
+
+  /// Keeps the channels and the memory that were drawn.
+  void draw_shift() {
+    Operation shift{.positions = PositionKind::ids,
+                    .table = TableKind::frequencies,
+                    .slots = true,
+                    .shift = true};
+    shift.split = op_.split;
+    shift.axes = op_.axes;
+    shift.axis_order = op_.axis_order;
+    shift.table_dtype = op_.table_dtype;
+    shift.strided_table = op_.strided_table;
+    shift.page_table = one_in(3);
+    TensorSpec keys{.channels = channels_};
+    if (channels_.reorders() || (channels_.pairing == Pairing::half_by_axis && op_.axes == 1))
+      keys.channels = {channels_.head_dim, channels_.rotary_dim, channels_.rotary_offset};
+    keys.input = keys.output = any({DType::fp16, DType::bf16, DType::fp32, DType::fp8_e4m3,
+                                    DType::fp8_e4m3, DType::fp8_e5m2, DType::int8});
+    if (size_of(keys.input) == 1 && !one_in(3))
+      keys.scale_blocks = std::gcd<int>(any({1, 2, 4, 8}), channels_.head_dim);
+    if (std::has_single_bit(channels_.head_dim) && one_in(3)) keys.hadamard = Hadamard::after;
+    shift.tensors.fill(keys);
+    shift.width = widest_access(shift);
+    op_ = shift;
+    workload.in_place = one_in(2);
   }
 
   std::mt19937 random_;

@@ -1,18 +1,20 @@
-"""Rows of fp64 constants, kept as bytes and uploaded once to each device that needs them.
+"""The frequencies of `Rope` and of the drop-ins, uploaded once to each device that needs them.
 
-No cast of a module reaches bytes, they survive pickling and meta construction, and a compiler
-takes them for constants.
+A `Rope` keeps its own as rows of bytes. Casting the module cannot change those, they survive
+pickling and construction on the meta device, and a compiler takes them for constants.
 """
 
-import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rope_jit import _internals
+
+# Never freed: a CUDA graph may read an entry at any later time.
+_RESIDENT: dict[Hashable, Tensor] = {}
 
 
 def packed(numbers: Sequence[float]) -> bytes:
@@ -33,19 +35,30 @@ def row_for(x: Tensor, row: bytes) -> Tensor:
         return getattr(_GraphInputs, _publish(row, x.device))  # type: ignore[no-any-return]
     if type(x) is not Tensor and _internals.is_fake(x):
         return unpacked(row, x.device)
-    return _resident(row, x.device)
+    return resident(_host_row, x.device, row)
 
 
-@functools.cache  # Never freed: a CUDA graph may read it after its Rope is gone.
-def _resident(row: bytes, device: torch.device) -> Tensor:
+def resident(make: Callable[..., Tensor], device: torch.device, *arguments: Hashable) -> Tensor:
+    """Return `make(device, *arguments)`, which is computed once and then kept on the device."""
+    key = (make, device, arguments)
+    if (known := _RESIDENT.get(key)) is not None:
+        return known
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        # What a capture computes has no values until the graph is replayed, so it is not kept.
+        return make(device, *arguments)
+    # It outlives the caller's modes: it must be real, and a later call may save it for a backward.
+    # A blocking upload makes the values visible to every stream.
+    with _internals.outside_modes(), torch.inference_mode(False):
+        return _RESIDENT.setdefault(key, make(torch.device("cpu"), *arguments).to(device))
+
+
+def _host_row(device: torch.device, row: bytes) -> Tensor:
+    if device.type != "cpu":
         raise RuntimeError(
             f"this Rope's frequencies are not on {device} yet, and cannot be uploaded during a "
             "CUDA graph capture; call rope.to(device) before it"
         )
-    # It outlives the caller's modes: it must be real, and a later call may save it for a backward.
-    with _internals.outside_modes(), torch.inference_mode(False):
-        return unpacked(row, device)
+    return unpacked(row, device)
 
 
 class _GraphInputs:
@@ -55,7 +68,7 @@ class _GraphInputs:
 @_internals.constant_to_dynamo
 def _publish(row: bytes, device: torch.device) -> str:
     """Run while Dynamo traces. Two tensors from one function would clash, so return a name."""
-    tensor = _resident(row, device)
+    tensor = resident(_host_row, device, row)
     _internals.mark_static(tensor)
     name = f"row_{id(tensor):x}"
     setattr(_GraphInputs, name, tensor)

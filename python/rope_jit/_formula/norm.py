@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rope_jit import _native
 from rope_jit._call.options import AnyOptions
 
 
@@ -11,7 +12,10 @@ def normalise(
 ) -> Tensor:
     """Return the norm of [B, S, H, D] in fp32."""
     x, kind, eps = x.float(), options.get("norm_kind"), options.get("norm_eps")
-    dims, eps = (3,) if scope == "per_head" else (2, 3), 1e-6 if eps is None else eps
+    dims, eps = (
+        (3,) if scope == "per_head" else (2, 3),
+        _native.default_norm_eps if eps is None else eps,
+    )
     if kind == "layer":
         x = x - x.mean(dims, keepdim=True)
     if kind == "l2":

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "stages/load.cuh"
+#include "stages/slots.cuh"
+
+// ---- The rows that a shift reads
+
+template <class T> DEVICE i64 load_source_slot(const Job<T>& job) {
+  const IndexParams& slots = shift_params(job.p).sources;
+  return slots.data && job.heads != 0 ? load_index(slots, job.sample, job.token) : 0;
+}
+
+// The same job with the sample and token that its input has, and with no heads if it is skipped.
+template <class T> DEVICE Job<T> at_source(Job<T> job, i64 slot) {
+  const ShiftParams& p = shift_params(job.p);
+  if (!p.sources.data || job.heads == 0) return job;
+  Job<T> moved = job;
+  move_to_row(moved, slot, p.source_page, p.source_capacity);
+  job.heads = moved.heads;
+  return p.gathers ? moved : job;
+}
+
+template <class T> struct SourceRow {
+  Job<T> job;     // With no heads if the row is skipped.
+  Job<T> source;  // The same, where the row is read.
+  Tile<typename T::Input> tile;
+};
+
+// To prefetch a later row takes its slot too. Both slots are in flight together.
+template <class T> DEVICE SourceRow<T> load_row(Job<T> job) {
+  Job<T> later = job;
+  if (!move_ahead(later)) later.heads = 0;
+  const i64 slot = load_source_slot(job), later_slot = load_source_slot(later);
+  const Job<T> source = at_source(job, slot);
+  const auto tile = load_tile<typename T::Input>(source, job.tensor.input);
+  prefetch_heads<typename T::Input>(at_source(later, later_slot), job.tensor.input);
+  job.heads = source.heads;
+  return {job, source, tile};
+}
