@@ -321,7 +321,8 @@ def _as_python(variable: Any) -> Any:
         cls, items = variable.python_type(), [_as_python(each) for each in variable.items]
         return cls(*items) if cls is slice or hasattr(cls, "_fields") else cls(items)
     if isinstance(variable, variables.UserMethodVariable):
-        return MethodType(variable.fn, _as_python(variable.obj))
+        owner = variable.im_self if hasattr(variable, "im_self") else variable.obj
+        return MethodType(variable.fn, _as_python(owner))
     if isinstance(variable, variables.FunctoolsPartialVariable):
         keywords = {name: _as_python(each) for name, each in variable.keywords.items()}
         function, *given = map(_as_python, (variable.func, *variable.args))
