@@ -13,11 +13,11 @@ template <class T> DEVICE i64 load_source_slot(const Job<T>& job) {
 // The same job with the sample and token that its input has, and with no heads if it is skipped.
 template <class T> DEVICE Job<T> at_source(Job<T> job, i64 slot) {
   const ShiftParams& p = shift_params(job.p);
-  if (!p.sources.data || job.heads == 0) return job;
-  Job<T> moved = job;
-  move_to_row(moved, slot, p.source_page, p.source_capacity);
-  job.heads = moved.heads;
-  return p.gathers ? moved : job;
+  const u32 sample = job.sample, token = job.token;
+  if (p.sources.data && job.heads != 0) move_to_row(job, slot, p.source_page, p.source_capacity);
+  job.sample = p.gathers ? job.sample : sample;
+  job.token = p.gathers ? job.token : token;
+  return job;
 }
 
 template <class T> struct SourceRow {

@@ -13,9 +13,10 @@ template <class T> DEVICE int block_of(const Job<T>& job, int part) {
 
 template <class T>
 DEVICE float& scale_in(const ViewParams& view, const Job<T>& job, int j, int part) {
-  const i64 row = job.sample * view.batch + job.token * view.token;
+  const i64 row = job.sample * view.batch + job.token * view.token + job.head * view.head;
   const i64 block = T::kScaleBlocks == 1 ? 0 : block_of(job, part) * view.channel;
-  return *reinterpret_cast<float*>(view.data + row + head_of(job, j) * view.head + block);
+  const i64 step = settled(job.tensor.groups * view.head);
+  return *reinterpret_cast<float*>(view.data + settled(row + block) + j * step);
 }
 
 struct Dequantiser {

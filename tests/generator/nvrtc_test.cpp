@@ -81,9 +81,9 @@ TEST(RealNvrtc, WorkloadsCompileWithoutSpillsAndWithWideAccesses) {
       });
     };
     const int accesses = spec.knobs.heads_per_thread * lanes.parts;
-    EXPECT_GE(wide("ld.global", lanes.width == 4), accesses);
-    const bool bytes = kScaledTypes.has(spec.operation.tensors[0].output);
-    EXPECT_GE(wide("st.global", lanes.width == 4 || bytes), accesses);
+    const TensorSpec& first = spec.operation.tensors[0];
+    EXPECT_GE(wide("ld.global", lanes.width == 4 || kScaledTypes.has(first.input)), accesses);
+    EXPECT_GE(wide("st.global", lanes.width == 4 || kScaledTypes.has(first.output)), accesses);
   }
 }
 
@@ -91,6 +91,7 @@ TEST(RealNvrtc, EveryArchitectureTakesEveryConversion) {
   for (const int arch : kArchitectures) {
     for (const char* name :
          {"d128-interleaved-bf16-grid-split22.21.21-complex.fp64-w8",
+          "d64-half-e4m3_hadamard_after-ids-frequencies.fp32-slots-shift-w8",
           "d64-half-fp16_by_bf16.fp16_to_e4m3_by_bf16-ids-frequencies.fp32-slots-head_norm-w8"}) {
       SCOPED_TRACE(testing::Message() << name << " for sm_" << arch);
       expect_no_spills(compile_and_check(default_variants(parse_operation(name))[0], arch));
