@@ -66,7 +66,11 @@ nb::object Prepared::run(Engine& engine, const nb::args& inputs) const {
     return tensor;
   };
   for (const Tensor& expected : inputs_) {
-    if (!has_same_layout(add(item_of(inputs, count)), expected)) return nb::none();
+    const nb::handle input = item_of(inputs, count);
+    const bool is_complex =
+        expected.dtype == DType::complex64 || expected.dtype == DType::complex128;
+    if (is_complex && torch_.is_conjugated(input)) return nb::none();
+    if (!has_same_layout(add(input), expected)) return nb::none();
   }
 
   const std::size_t first = places_.front().owner;

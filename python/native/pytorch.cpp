@@ -12,8 +12,6 @@
 namespace ropejit::python {
 namespace {
 
-constexpr std::size_t kMostDimensions = 8;
-
 /// Tests a value that may be null, or each item if it is a sequence.
 template <class Test>
 bool every_item(nb::handle value, const Test& test) {
@@ -102,9 +100,12 @@ bool PyTorch::are_plain(const nb::tuple& tensors) const {
   if (is_observed()) return false;
   const bool grad_enabled = is_grad_enabled();
   return every_item(tensors, [&](nb::handle value) {
-    return is_exact_tensor(value) && is_plain_data(value, grad_enabled) &&
-           !is_true(call_with(is_conj_, value));
+    return is_exact_tensor(value) && is_plain_data(value, grad_enabled);
   });
+}
+
+bool PyTorch::is_conjugated(nb::handle tensor) const {
+  return is_true(call_with(is_conj_, tensor));
 }
 
 bool PyTorch::is_plain(const nb::tuple& tensors, const Request& request) const {
@@ -122,7 +123,7 @@ bool PyTorch::is_plain(const nb::tuple& tensors, const Request& request) const {
     if (!(data ? every_item(value, plain_data) : every_item(value, plain_index))) return false;
   }
   const nb::handle table = handle_of(request.get("table"));
-  return !(table.is_valid() && is_tensor(table) && is_true(call_with(is_conj_, table)));
+  return !(table.is_valid() && is_tensor(table) && is_conjugated(table));
 }
 
 bool PyTorch::is_exact_tensor(nb::handle value) const {
@@ -260,15 +261,16 @@ bool PyTorch::is_contiguous(nb::handle tensor) const {
   return is_true(call_with(is_contiguous_, tensor));
 }
 
-nb::object PyTorch::fingerprint(nb::handle value) const {
+Fingerprint PyTorch::fingerprint(nb::handle value) const {
   DLTensor view{};
   if (exchange_ == nullptr || !is_exact_tensor(value) ||
       exchange_->dltensor_from_py_object_no_sync(value.ptr(), &view) != 0 ||
-      static_cast<std::size_t>(view.ndim) > kMostDimensions) {
+      static_cast<std::size_t>(view.ndim) > Fingerprint::kMostDimensions) {
     PyErr_Clear();
     return {};
   }
-  std::array<std::int64_t, 1 + 2 * kMostDimensions> facts{};
+  Fingerprint found;
+  auto& facts = found.words;
   const std::array<std::uint8_t, sizeof facts[0]> traits{
       static_cast<std::uint8_t>(value.type().is(tensor_type_)),
       static_cast<std::uint8_t>(
@@ -280,18 +282,22 @@ nb::object PyTorch::fingerprint(nb::handle value) const {
   facts[0] = std::bit_cast<std::int64_t>(traits);
   auto* end = std::copy_n(view.shape, view.ndim, facts.begin() + 1);
   end = std::copy_n(view.strides, view.ndim, end);
-  return nb::bytes(facts.data(), static_cast<std::size_t>(end - facts.begin()) * sizeof facts[0]);
+  found.size = static_cast<std::size_t>(end - facts.begin()) * sizeof facts[0];
+  return found;
 }
 
 bool PyTorch::is_grad_enabled() const { return ask(is_grad_enabled_); }
 
 bool PyTorch::has_hooks(nb::handle module) const {
-  const auto has_none = [](nb::handle holder, nb::handle names) {
-    return every_item(names, [&](nb::handle name) {
-      return !is_true(checked(PyObject_GetAttr(holder.ptr(), name.ptr())));
+  const auto has_any = [](nb::handle holder, nb::handle names) {
+    const nb::object members = checked(PyObject_GenericGetDict(holder.ptr(), nullptr));
+    return !every_item(names, [&](nb::handle name) {
+      PyObject* const hooks = PyDict_GetItemWithError(members.ptr(), name.ptr());
+      if (hooks != nullptr && PyDict_Check(hooks)) return PyDict_Size(hooks) == 0;
+      return !is_true(holder.attr(name));
     });
   };
-  return !has_none(module, hook_names_) || !has_none(global_hook_holder_, global_hook_names_);
+  return has_any(module, hook_names_) || has_any(global_hook_holder_, global_hook_names_);
 }
 
 void PyTorch::mark_written(const nb::tuple& tensors) const {

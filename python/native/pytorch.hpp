@@ -2,6 +2,7 @@
 
 #include <dlpack/dlpack.h>
 
+#include <array>
 #include <string_view>
 
 #include "python/native/values.hpp"
@@ -31,6 +32,15 @@ struct NewTensor {
   nb::object dtype;
 };
 
+/// It is equal for two tensors only if they have the same class, sizes, strides, dtype, device and
+/// `requires_grad`.
+struct Fingerprint {
+  static constexpr std::size_t kMostDimensions = 8;
+
+  std::array<std::int64_t, 1 + 2 * kMostDimensions> words{};
+  std::size_t size = 0;  ///< In bytes.
+};
+
 /// PyTorch, reached through Python objects and DLPack so that one build serves every version.
 /// Everything here needs the GIL.
 class PyTorch {
@@ -43,8 +53,9 @@ class PyTorch {
   /// True when neither autograd, a tracer, a mode nor a subclass needs to see the call, and every
   /// tensor's memory holds its values.
   [[nodiscard]] bool is_plain(const nb::tuple& tensors, const Request& request) const;
-  /// The same for a call of these tensors alone.
+  /// The same for a call of these tensors alone, but for `is_conjugated`.
   [[nodiscard]] bool are_plain(const nb::tuple& tensors) const;
+  [[nodiscard]] bool is_conjugated(nb::handle tensor) const;
 
   /// Fills the default-constructed `tensor`. One of no dimensions gets the shape [1].
   void read(nb::handle value, std::string_view name, Access access, Tensor& tensor) const;
@@ -60,9 +71,8 @@ class PyTorch {
   [[nodiscard]] nb::object allocate(const NewTensor& wanted, nb::handle beside, int device) const;
   [[nodiscard]] bool is_contiguous(nb::handle tensor) const;
 
-  /// Returns a key that is equal for two tensors only if they have the same class, sizes, strides,
-  /// dtype, device and `requires_grad`. Null for anything but a plain tensor that is quick to read.
-  [[nodiscard]] nb::object fingerprint(nb::handle value) const;
+  /// It is empty for anything but a plain tensor that is quick to read.
+  [[nodiscard]] Fingerprint fingerprint(nb::handle value) const;
 
   [[nodiscard]] bool is_grad_enabled() const;
   /// Tells whether calling a module does more than run its forward.

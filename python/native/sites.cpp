@@ -1,35 +1,40 @@
 #include "python/native/sites.hpp"
 
-#include <algorithm>
 #include <array>
+
+#include "python/native/slots.hpp"
 
 namespace ropejit::python {
 namespace {
 
-template <std::size_t kSize>
-struct Text {
-  consteval Text(const char (&text)[kSize]) {  // NOLINT(*-explicit-*): it stands for a literal.
-    std::copy_n(text, kSize, letters);
-  }
-  char letters[kSize]{};
-};
+// NOLINTBEGIN(*-non-const-global-variables): each finds its offset at its first use, under the GIL.
+struct {
+  Slot family{"family"}, root{"root"}, value{"value"}, steps{"steps"}, tensor{"_tensor"};
+} of_lazy;
+struct {
+  Slot scope{"scope"}, sources{"sources"}, grad{"grad"}, root{"root"}, base{"base"};
+  Slot tensor{"tensor"}, is_waiting{"is_waiting"}, is_taken{"is_taken"};
+} of_family;
+struct {
+  Slot plans{"plans"};
+} of_value;
+struct {
+  Slot count{"count"}, pending{"pending"}, shared{"shared"};
+} of_scope;
+struct {
+  Slot known{"known"}, latest{"latest"}, credit{"credit"};
+  Slot is_lazy{"is_lazy"}, waits{"waits"}, shares{"shares"};
+} of_site;
+struct {
+  Slot is_usual{"is_usual"}, values{"values"}, container{"container"};
+} of_plan;
+// NOLINTEND(*-non-const-global-variables)
 
-template <Text kText>
-nb::handle interned() {
-  static PyObject* const text = checked(PyUnicode_InternFromString(kText.letters)).release().ptr();
-  return text;
-}
+nb::handle truth(bool value) { return value ? Py_True : Py_False; }
 
-template <Text kName>
-nb::object get(nb::handle object) {
-  return checked(PyObject_GetAttr(object.ptr(), interned<kName>().ptr()));
-}
-
-template <Text kName>
-void set(nb::handle object, nb::handle value) {
-  if (PyObject_SetAttr(object.ptr(), interned<kName>().ptr(), value.ptr()) != 0) {
-    throw nb::python_error();
-  }
+/// Text that lives as long as the process.
+nb::handle text(const char* letters) {
+  return checked(PyUnicode_InternFromString(letters)).release();
 }
 
 template <class... Items>
@@ -41,6 +46,10 @@ template <class... Arguments>
 nb::object invoke(nb::handle function, const Arguments&... arguments) {
   const std::array<PyObject*, sizeof...(arguments)> given{arguments.ptr()...};
   return checked(PyObject_Vectorcall(function.ptr(), given.data(), given.size(), nullptr));
+}
+
+void append(nb::handle list, nb::handle item) {
+  if (PyList_Append(list.ptr(), item.ptr()) != 0) throw nb::python_error();
 }
 
 /// Null where the dict lacks the key, or the key cannot be hashed.
@@ -73,18 +82,16 @@ nb::object encode(nb::handle value, bool takes_lists) {
     return nb::borrow(value);
   }
   if (PySlice_Check(object)) {
-    return encode(
-        tuple_of(get<"start">(value), get<"stop">(value), get<"step">(value), interned<"slice">()),
-        false);
+    static const nb::handle kind = text("slice");
+    return encode(tuple_of(value.attr("start"), value.attr("stop"), value.attr("step"), kind),
+                  false);
   }
   if (!PyTuple_Check(object) && !(takes_lists && PyList_CheckExact(object))) return {};
   return map_items(value, [&](nb::handle item) { return encode(item, takes_lists); });
 }
 
 nb::object new_object(nb::handle type) {
-  static const auto create =
-      reinterpret_cast<newfunc>(PyType_GetSlot(&PyBaseObject_Type, Py_tp_new));
-  return checked(create(reinterpret_cast<PyTypeObject*>(type.ptr()), nb::tuple().ptr(), nullptr));
+  return checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
 }
 
 nb::object new_source(nb::handle tensor) {
@@ -95,9 +102,14 @@ nb::object new_source(nb::handle tensor) {
 
 }  // namespace
 
+struct Sites::Found {
+  nb::object plan;  ///< Null if there is none.
+  nb::object tensors;
+};
+
 struct Sites::Inputs {
   nb::dict sources;
-  nb::list numbers;  ///< Of the tensors that are real.
+  nb::object numbers;  ///< Of the tensors that are real.
   bool is_waiting = false;
 };
 
@@ -109,138 +121,192 @@ Sites::Sites(const PyTorch& (*torch)(), nb::handle lazy_type, nb::handle family_
       describe_(nb::borrow(describe)) {}
 
 /// The value of a `Lazy` that is not real yet and that nothing has been written to, or else null.
-nb::object Sites::current(nb::handle lazy) const {
-  const nb::object family = get<"family">(lazy);
-  const bool is_current = get<"root">(lazy).is(get<"root">(family)) &&
-                          get<"_tensor">(lazy).is_none() &&
-                          get<"grad">(family).is(torch_().is_grad_enabled() ? Py_True : Py_False);
-  return is_current ? get<"value">(lazy) : nb::object();
+nb::handle Sites::current(nb::handle lazy) const {
+  const nb::handle family = of_lazy.family(lazy);
+  const bool is_current = of_lazy.root(lazy).is(of_family.root(family)) &&
+                          of_lazy.tensor(lazy).is_none() &&
+                          of_family.grad(family).is(truth(torch_().is_grad_enabled()));
+  return is_current ? of_lazy.value(lazy) : nb::handle();
 }
 
 nb::object Sites::key_of(nb::handle read) const {
-  const nb::object tensors = map_items(item_of(read, 1), [&](nb::handle value) {
-    nb::object key = value.type().is(lazy_type_) ? current(value) : torch_().fingerprint(value);
-    return key.is_valid() ? key : invoke(describe_, value);
+  const nb::object tensors = map_items(item_of(read, 1), [&](nb::handle value) -> nb::object {
+    const Fingerprint found = torch_().fingerprint(value);
+    if (found.size == 0) return invoke(describe_, value);
+    return nb::bytes(found.words.data(), found.size);
   });
   return tuple_of(item_of(read, 0), tensors);
 }
 
-nb::object Sites::recall(nb::handle prover, nb::handle callee, nb::handle given,
+/// True only if `key_of(read)` would equal `key`, which this finds out without making it.
+bool Sites::has_key(nb::handle read, nb::handle key) const {
+  const nb::handle tensors = item_of(read, 1);
+  const nb::handle keys = item_of(key, 1);
+  for (std::size_t index = 0; index < length_of(tensors); ++index) {
+    const nb::handle value = item_of(tensors, index);
+    const nb::handle expected = item_of(keys, index);
+    if (value.type().is(lazy_type_)) {
+      if (!current(value).is(expected)) return false;
+      continue;
+    }
+    const Fingerprint found = torch_().fingerprint(value);
+    if (!PyBytes_CheckExact(expected.ptr()) || length_of(expected) != found.size ||
+        std::memcmp(PyBytes_AsString(expected.ptr()), found.words.data(), found.size) != 0) {
+      return false;
+    }
+  }
+  // A setting may have become a tensor, whose comparison would run a kernel.
+  const nb::handle settings = item_of(read, 0);
+  const nb::handle earlier = item_of(key, 0);
+  for (std::size_t index = 0; index < length_of(settings); ++index) {
+    const nb::handle value = item_of(settings, index);
+    const nb::handle expected = item_of(earlier, index);
+    if (!value.is(expected) && !(value.type().is(expected.type()) && value.equal(expected))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Sites::Found Sites::find(nb::handle prover, nb::handle callee, nb::handle given,
                          nb::handle named) const {
-  const nb::object known = get<"known">(prover);
+  const nb::object known = nb::borrow(of_site.known(prover));
   for (std::size_t index = 0; index < length_of(known); ++index) {
     const nb::handle entry = item_of(known, index);
     const nb::object read = invoke(item_of(entry, 0), callee, given, named);
     if (read.is_none()) continue;
-    if (const nb::object plan = look_up(item_of(entry, 1), key_of(read)); plan.is_valid()) {
-      set<"credit">(prover, nb::float_(PyFloat_AsDouble(get<"credit">(prover).ptr()) + 1));
-      return tuple_of(plan, item_of(read, 1));
+    nb::object latest = nb::borrow(of_site.latest(prover));
+    if (latest.is_none() || !item_of(latest, 0).is(entry) || !has_key(read, item_of(latest, 1))) {
+      const nb::object key = key_of(read);
+      const nb::object plan = look_up(item_of(entry, 1), key);
+      if (!plan.is_valid()) continue;
+      latest = tuple_of(entry, key, plan);
+      of_site.latest.set(prover, latest);
     }
+    of_site.credit.set(prover, nb::float_(PyFloat_AsDouble(of_site.credit(prover).ptr()) + 1));
+    return {nb::borrow(item_of(latest, 2)), nb::borrow(item_of(read, 1))};
   }
-  return nb::none();
+  return {};
+}
+
+nb::object Sites::recall(nb::handle prover, nb::handle callee, nb::handle given,
+                         nb::handle named) const {
+  const Found found = find(prover, callee, given, named);
+  return found.plan.is_valid() ? tuple_of(found.plan, found.tensors) : nb::none();
 }
 
 Sites::Inputs Sites::gather(nb::handle site, nb::handle scope, nb::handle tensors) const {
   Inputs inputs;
-  inputs.is_waiting = is_true(get<"waits">(site));
-  const nb::object shared = is_true(get<"shares">(site)) ? get<"shared">(scope) : nb::object();
-  long count = PyLong_AsLong(get<"count">(scope).ptr());
-  const auto number_and_source = [&](nb::handle tensor) {
-    for (std::size_t index = 0; shared.is_valid() && index < length_of(shared); ++index) {
-      const nb::handle earlier = item_of(shared, index);
-      if (item_of(item_of(earlier, 1), 0).is(tensor)) return nb::borrow(earlier);
+  inputs.is_waiting = is_true(of_site.waits(site));
+  const nb::handle shared = is_true(of_site.shares(site)) ? of_scope.shared(scope) : nb::handle();
+  const auto add_source = [&](nb::handle number, nb::handle source) {
+    if (PyDict_SetItem(inputs.sources.ptr(), number.ptr(), source.ptr()) != 0) {
+      throw nb::python_error();
     }
-    nb::object added = tuple_of(nb::int_(++count), new_source(tensor));
-    if (shared.is_valid()) nb::borrow<nb::list>(shared).append(added);
-    return added;
+    return nb::borrow(number);
   };
-  for (std::size_t index = 0; index < length_of(tensors); ++index) {
-    const nb::handle tensor = item_of(tensors, index);
-    if (tensor.type().is(lazy_type_)) {
-      const nb::object family = get<"family">(tensor);
-      inputs.sources.update(get<"sources">(family));
-      inputs.is_waiting |= is_true(get<"is_waiting">(family));
-      set<"is_waiting">(family, Py_False);
-      set<"is_taken">(family, Py_True);
-    } else {
-      const nb::object pair = number_and_source(tensor);
-      inputs.sources[item_of(pair, 0)] = item_of(pair, 1);
-      inputs.numbers.append(item_of(pair, 0));
+  const auto number_of = [&](nb::handle tensor) {
+    for (std::size_t index = 0; shared.is_valid() && index < length_of(shared); ++index) {
+      const nb::handle source = item_of(item_of(shared, index), 1);
+      if (item_of(source, 0).is(tensor))
+        return add_source(item_of(item_of(shared, index), 0), source);
     }
+    const nb::int_ number(PyLong_AsLong(of_scope.count(scope).ptr()) + 1);
+    const nb::object source = new_source(tensor);
+    of_scope.count.set(scope, number);
+    if (shared.is_valid()) append(shared, tuple_of(number, source));
+    return add_source(number, source);
+  };
+
+  Py_ssize_t real = 0;
+  for (std::size_t index = 0; index < length_of(tensors); ++index) {
+    real += item_of(tensors, index).type().is(lazy_type_) ? 0 : 1;
   }
-  set<"count">(scope, nb::int_(count));
+  inputs.numbers = checked(PyTuple_New(real));
+  for (std::size_t index = 0, place = 0; index < length_of(tensors); ++index) {
+    const nb::handle tensor = item_of(tensors, index);
+    if (!tensor.type().is(lazy_type_)) {
+      set_item(inputs.numbers, place++, number_of(tensor));
+      continue;
+    }
+    const nb::handle family = of_lazy.family(tensor);
+    inputs.sources.update(of_family.sources(family));
+    inputs.is_waiting |= is_true(of_family.is_waiting(family));
+    of_family.is_waiting.set(family, Py_False);
+    of_family.is_taken.set(family, Py_True);
+  }
   return inputs;
 }
 
 nb::object Sites::call(nb::handle site, nb::handle scope, nb::handle callee, nb::handle given,
                        nb::handle named) const {
-  const nb::object found = recall(site, callee, given, named);
-  if (found.is_none() || !is_true(get<"is_usual">(item_of(found, 0)))) {
-    return invoke(get<"take">(site), scope, callee, given, named, found);
+  const auto [plan, tensors] = find(site, callee, given, named);
+  if (!plan.is_valid() || !is_true(of_plan.is_usual(plan))) {
+    const nb::object found = plan.is_valid() ? tuple_of(plan, tensors) : nb::none();
+    return site.attr("take")(scope, callee, given, named, found);
   }
-  const nb::handle plan = item_of(found, 0);
-  const nb::handle tensors = item_of(found, 1);
   const Inputs inputs = gather(site, scope, tensors);
-  const nb::object numbers = checked(PyList_AsTuple(inputs.numbers.ptr()));
-  nb::object values = look_up(get<"values">(plan), numbers);
-  if (!values.is_valid()) values = invoke(get<"values_of">(site), plan, tensors, numbers);
+  nb::object values = look_up(of_plan.values(plan), inputs.numbers);
+  if (!values.is_valid()) values = site.attr("values_of")(plan, tensors, inputs.numbers);
 
-  if (!is_true(get<"is_lazy">(site))) {
-    return invoke(get<"launch">(site), scope, plan, values, inputs.sources, callee, given, named);
+  if (!is_true(of_site.is_lazy(site))) {
+    static const nb::handle launch = text("launch");
+    return invoke(site.type().attr(launch), site, scope, plan, values, inputs.sources, callee,
+                  given, named);
   }
   const auto lazy_of = [&](nb::handle value) {
     return new_lazy(new_family(scope, value, inputs), value, value, nb::tuple());
   };
-  return get<"container">(plan).is_none() ? lazy_of(item_of(values, 0))
-                                          : map_items(values, lazy_of);
+  return of_plan.container(plan).is_none() ? lazy_of(item_of(values, 0))
+                                           : map_items(values, lazy_of);
 }
 
 nb::object Sites::new_family(nb::handle scope, nb::handle value, const Inputs& inputs) const {
   nb::object family = new_object(family_type_);
-  set<"scope">(family, scope);
-  set<"sources">(family, inputs.sources);
-  set<"grad">(family, torch_().is_grad_enabled() ? Py_True : Py_False);
-  set<"is_waiting">(family, inputs.is_waiting ? Py_True : Py_False);
-  set<"root">(family, value);
-  set<"base">(family, Py_None);
-  set<"tensor">(family, Py_None);
-  set<"is_taken">(family, Py_False);
-  nb::borrow<nb::list>(get<"pending">(scope))
-      .append(checked(PyWeakref_NewRef(family.ptr(), nullptr)));
+  of_family.scope.set(family, scope);
+  of_family.sources.set(family, inputs.sources);
+  of_family.grad.set(family, truth(torch_().is_grad_enabled()));
+  of_family.is_waiting.set(family, truth(inputs.is_waiting));
+  of_family.root.set(family, value);
+  of_family.base.set(family, Py_None);
+  of_family.tensor.set(family, Py_None);
+  of_family.is_taken.set(family, Py_False);
+  append(of_scope.pending(scope), checked(PyWeakref_NewRef(family.ptr(), nullptr)));
   return family;
 }
 
 nb::object Sites::new_lazy(nb::handle family, nb::handle root, nb::handle value,
                            nb::handle steps) const {
   nb::object lazy = new_object(lazy_type_);
-  set<"family">(lazy, family);
-  set<"root">(lazy, root);
-  set<"value">(lazy, value);
-  set<"steps">(lazy, steps);
-  set<"_tensor">(lazy, Py_None);
+  of_lazy.family.set(lazy, family);
+  of_lazy.root.set(lazy, root);
+  of_lazy.value.set(lazy, value);
+  of_lazy.steps.set(lazy, steps);
+  of_lazy.tensor.set(lazy, Py_None);
   return lazy;
 }
 
 nb::object Sites::view(nb::handle lazy, nb::handle name, nb::handle given, nb::handle named) const {
-  const nb::object value = current(lazy);
+  static const nb::handle index = text("index");
+  const nb::handle value = current(lazy);
   // In an index, a list gathers.
-  const bool takes_lists = !name.equal(interned<"index">());
-  const nb::object arguments = encode(given, takes_lists);
-  const nb::object keywords = encode(checked(PyDict_Items(named.ptr())), true);
+  const nb::object arguments = encode(given, !name.equal(index));
+  const nb::object keywords =
+      is_true(named) ? encode(checked(PyDict_Items(named.ptr())), true) : nb::object(nb::tuple());
   if (!value.is_valid() || !arguments.is_valid() || !keywords.is_valid()) return nb::none();
-  const nb::object found = look_up(get<"plans">(value), tuple_of(name, arguments, keywords));
+  const nb::object found = look_up(of_value.plans(value), tuple_of(name, arguments, keywords));
   if (!found.is_valid() || found.is_none()) return nb::none();
 
-  const nb::object family = get<"family">(lazy);
   const auto lazy_of = [&](nb::handle result) {
     const nb::object step = tuple_of(item_of(result, 1));
-    const nb::object steps = checked(PySequence_Concat(get<"steps">(lazy).ptr(), step.ptr()));
-    return new_lazy(family, get<"root">(lazy), item_of(result, 0), steps);
+    const nb::object steps = checked(PySequence_Concat(of_lazy.steps(lazy).ptr(), step.ptr()));
+    return new_lazy(of_lazy.family(lazy), of_lazy.root(lazy), item_of(result, 0), steps);
   };
+  static const nb::handle one = text("view");
+  static const nb::handle several = text("views");
   const nb::handle results = item_of(found, 0);
-  const nb::handle kind = item_of(found, 1);
-  if (kind.equal(interned<"view">())) return lazy_of(item_of(results, 0));
-  return kind.equal(interned<"views">()) ? map_items(results, lazy_of) : nb::none();
+  if (item_of(found, 1).is(one)) return lazy_of(item_of(results, 0));
+  return item_of(found, 1).is(several) ? map_items(results, lazy_of) : nb::none();
 }
 
 }  // namespace ropejit::python

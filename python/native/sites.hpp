@@ -9,8 +9,8 @@ namespace ropejit::python {
 /// methods. Those define what happens here, and are what torch.compile traces.
 class Sites {
  public:
-  /// `describe` gives the key of an argument that is neither a plain tensor nor a current `Lazy`.
-  /// `torch` is first called when it is needed, since that counts the GPUs.
+  /// `torch` is first called when it is needed, since that counts the GPUs. `describe` gives the
+  /// key of an argument that is neither a plain tensor nor a current `Lazy`.
   Sites(const PyTorch& (*torch)(), nb::handle lazy_type, nb::handle family_type,
         nb::handle describe);
 
@@ -27,9 +27,13 @@ class Sites {
                                 nb::handle named) const;
 
  private:
+  struct Found;
   struct Inputs;
 
-  [[nodiscard]] nb::object current(nb::handle lazy) const;
+  [[nodiscard]] nb::handle current(nb::handle lazy) const;
+  [[nodiscard]] bool has_key(nb::handle read, nb::handle key) const;
+  [[nodiscard]] Found find(nb::handle prover, nb::handle callee, nb::handle given,
+                           nb::handle named) const;
   [[nodiscard]] Inputs gather(nb::handle site, nb::handle scope, nb::handle tensors) const;
   [[nodiscard]] nb::object new_family(nb::handle scope, nb::handle value,
                                       const Inputs& inputs) const;

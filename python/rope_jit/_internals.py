@@ -233,10 +233,8 @@ def members(module: Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, module._modules
 
 
-def parameter(module: Module, name: str) -> Any:
-    """Do what `getattr` does, but faster for a module's parameter."""
-    found = None if name in module.__dict__ else module._parameters.get(name)
-    return getattr(module, name) if found is None else found
+# The key in a module's `__dict__` of its parameters, which are much quicker to read from there.
+PARAMETERS = "_parameters"
 
 
 def uncompiled(function: Any) -> Any:

@@ -128,7 +128,8 @@ class Reads:
 def function_from(source: str, names: dict[str, Any]) -> Callable[..., Any]:
     """Return the one function that `source` defines, with these globals."""
     names.setdefault("__builtins__", builtins)
-    return FunctionType(_code(source), names)
+    # Python specialises a code object for one set of globals, so each function needs its own.
+    return FunctionType(_code(source).replace(), names)
 
 
 @functools.lru_cache(maxsize=512)

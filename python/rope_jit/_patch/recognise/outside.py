@@ -154,7 +154,9 @@ def _attribute(sandbox: "Sandbox", path: Path, name: str) -> Any:
 
     if static is _MISSING and isinstance(value, Module):
         if name in _internals.members(value)[0] and not sandbox.traced:
-            getter = f"{sandbox.reads.constant(_internals.parameter)}({path.expression}, {name!r})"
+            own = sandbox.reads.variable(f"{path.expression}.__dict__")
+            sandbox.reads.require(f"{name!r} not in {own}")
+            getter = f"{own}[{_internals.PARAMETERS!r}][{name!r}]"
             return sandbox.wrap(path.attribute(name)._replace(expression=getter))
         if any(name in each for each in _internals.members(value)):
             return sandbox.wrap(path.attribute(name))

@@ -289,9 +289,8 @@ class Sandbox:
         self.reads.setting(f"{use(_internals.has_hooks if self.traced else has_hooks)}({name})")
         if _internals.has_hooks(module):
             self.refuse(HOOKED)
-        self.reads.require(
-            f"'forward' {'in' if 'forward' in vars(module) else 'not in'} {name}.__dict__"
-        )
+        own = f"{name}.__dict__" if self.traced else self.reads.variable(f"{name}.__dict__")
+        self.reads.require(f"'forward' {'in' if 'forward' in vars(module) else 'not in'} {own}")
         if "forward" in vars(module):
             return self.wrap(path.attribute("forward"))(*given, **named)
         getter = (

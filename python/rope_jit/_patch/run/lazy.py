@@ -36,6 +36,8 @@ REMEMBERED = 256
 class Value:
     """What is known of a lazy tensor. Calls that are alike share it, and its plans."""
 
+    __slots__ = ("expression", "facts", "plans")
+
     def __init__(self, expression: Expression, facts: Facts) -> None:
         self.expression, self.facts = expression, facts
         self.plans: dict[Any, Any] = {}

@@ -64,9 +64,12 @@ def _facts(x: Any) -> Any:
 class Prover:
     """For the calls of one place in a model's code."""
 
+    __slots__ = ("credit", "known", "latest", "place", "progress", "question")
+
     def __init__(self, question: Question, progress: Progress, place: Place) -> None:
         self.question, self.progress, self.place = question, progress, place
         self.known: list[_Known] = []
+        self.latest: Any = None  # The last of them that was recalled, with the key and the plan.
         self.credit: float = REMEMBERED
 
     def find(self, callee: Any, given: Any, named: Any) -> Found:

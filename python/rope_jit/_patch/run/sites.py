@@ -34,6 +34,8 @@ class Site(Prover):
     With `waits`, nothing is expected to take its result over, but others may share its launch.
     """
 
+    __slots__ = ("_expected", "is_lazy", "shares", "waits")
+
     def __init__(self, *terms: Any, is_lazy: bool, waits: bool, expected: Any) -> None:
         super().__init__(*terms)
         self.is_lazy, self.waits = is_lazy, waits
