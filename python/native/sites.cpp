@@ -161,7 +161,9 @@ bool Sites::has_key(nb::handle read, nb::handle key) const {
   for (std::size_t index = 0; index < length_of(settings); ++index) {
     const nb::handle value = item_of(settings, index);
     const nb::handle expected = item_of(earlier, index);
-    if (!value.is(expected) && !(value.type().is(expected.type()) && value.equal(expected))) {
+    if (!value.type().is(expected.type()) ||
+        PyObject_RichCompareBool(value.ptr(), expected.ptr(), Py_EQ) != 1) {
+      PyErr_Clear();
       return false;
     }
   }

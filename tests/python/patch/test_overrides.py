@@ -188,7 +188,8 @@ def test_traces_and_exports(name):
     module, ids = FirstOutput(model), inputs["input_ids"]
     expected = module(ids)
     rope_jit.patch(module)
-    assert_same(torch.jit.trace(module, ids)(ids), expected)
+    if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none.
+        assert_same(torch.jit.trace(module, ids)(ids), expected)
     exported = torch.export.export(module, (ids,), strict=False)
     assert "rope_jit" in exported.graph_module.code
     assert_same(exported.module()(ids), expected)

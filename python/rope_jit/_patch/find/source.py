@@ -42,12 +42,12 @@ def _verified(code: CodeType, text: str) -> Definition | str:
         hooked = not all(name.isidentifier() for name in names(code))
         asserts = [each for each in ast.walk(node) if hooked and isinstance(each, ast.Assert)]
         skipped = {n for each in asserts for n in range(each.lineno, (each.end_lineno or 0) + 1)}
+        name = getattr(node, "name", "<lambda>")  # PyTorch's decorators change `co_name`.
         # A notebook compiles each statement alone, which gives other instructions for some calls.
         for module in (tree, statement):
             again = _codes(module, code.co_flags & __future__.annotations.compiler_flag)
-            same, *rivals = again.get((code.co_firstlineno, code.co_name), [None])
-            is_it = getattr(node, "name", "<lambda>") == code.co_name and not rivals
-            if same and is_it and _instructions(same, skipped) == _instructions(code, skipped):
+            same, *rivals = again.get((code.co_firstlineno, name), [None])
+            if same and not rivals and _instructions(same, skipped) == _instructions(code, skipped):
                 return _mangled(as_definition(node), cls)
     return "its file has changed since it was imported"
 
