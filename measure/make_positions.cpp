@@ -136,7 +136,10 @@ void make_ids(Maker& maker, const Sequence& sequence, std::int64_t rows) {
 }  // namespace
 
 void make_distances(Maker& maker) {
-  const auto distance = [&] { return maker.pick(200'000) - 100'000; };
+  const auto distance = [&] {
+    const std::int64_t most = maker.sometimes() ? kMaxTokens : 100'000;
+    return maker.pick(2 * most) - most;
+  };
   const int axes = maker.operation.axes;
   if (!maker.sometimes()) {
     Plain::List by;

@@ -31,7 +31,8 @@ struct Layer {
 struct Shift {
   std::vector<Layer> layers{};
   Tensor frequencies{};  ///< [pairs], in radians per position.
-  /// The distance in positions, of either sign: one number for all axes, or one for each.
+  /// The distance in positions, of either sign: one number for all axes, or one for each. Results
+  /// are accurate for distances up to 2^32.
   PerAxis by{};
   /// In the place of `by`: [rows] or [batch, rows], with several axes after a first dimension for
   /// them. A size of 1 stands for all. It is int32, int64, fp32 or fp64.

@@ -29,8 +29,10 @@ DEVICE void find_matrices(const TableParams& table, u32 /*sample*/, u32 /*head*/
   UNROLL(i, kRun) {
     float sine, cosine;
     sine_and_cosine(times(row, widen(frequency[i])), &sine, &cosine);
-    sine *= table.scale;
-    cosine *= table.scale;
+    if constexpr (!kShift) {
+      sine *= table.scale;
+      cosine *= table.scale;
+    }
     out[i] = {cosine, -sine, sine, cosine};
   }
 }

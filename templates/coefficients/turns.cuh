@@ -30,11 +30,19 @@ DEVICE Wide widen(i64 n) {
   return {size << zeros, 0, 64 - zeros, n < 0};
 }
 
-// b has no low word.
+// b has no low word. A shift has few heads to share this work, and so keeps only 64 bits, which are
+// enough for angles up to 2^36.
 DEVICE Wide times(const Wide& a, const Wide& b) {
-  const u64 rest = a.low * (b.high >> 32), middle = a.high * b.high + rest;
-  return {__umul64hi(a.high, b.high) + (middle < rest ? 1 : 0), static_cast<u32>(middle >> 32),
-          a.exponent + b.exponent, a.negative != b.negative};
+  if constexpr (kShift) {
+    const u32 a1 = a.high >> 32, b1 = b.high >> 32;
+    const auto a0 = static_cast<u32>(a.high), b0 = static_cast<u32>(b.high);
+    return {u64{a1} * b1 + __umulhi(a1, b0) + __umulhi(a0, b1), 0, a.exponent + b.exponent,
+            a.negative != b.negative};
+  } else {
+    const u64 rest = a.low * (b.high >> 32), middle = a.high * b.high + rest;
+    return {__umul64hi(a.high, b.high) + (middle < rest ? 1 : 0), static_cast<u32>(middle >> 32),
+            a.exponent + b.exponent, a.negative != b.negative};
+  }
 }
 
 // The constant is 1 / (2 pi). Its first bit is 0, so that the longest shift below leaves nothing.

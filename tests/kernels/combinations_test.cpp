@@ -155,9 +155,10 @@ TEST_P(Combinations, DynamicScalesMeetTheBound) {
 TEST_P(Combinations, AShiftOntoItsOwnRowsIsAGatherAndThenAScatter) {
   for (const char* kernel :
        {"d64-r32-half-bf16-ids-frequencies.fp64-slots-shift-w8",
-        "d64-r16-half-e4m3_scales_2-ids-frequencies.fp64-slots-shift-w8",
+        "d64-r16-half-e4m3_scales_2-ids-frequencies.fp64-slots-page_table-shift-w8",
         "d32-interleaved-int8_scales_1_hadamard_after-ids-frequencies.fp64-slots-shift-w8"}) {
     Workload workload = scrambled(kernel, {3, 3, 3}, on_gpu() ? 3000 : 30);
+    workload.batch = 2;
     workload.copied = 1;
     workload.in_place = true;
     workload.scramble = 0;

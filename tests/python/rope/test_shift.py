@@ -73,15 +73,19 @@ def test_slots_choose_rows_of_every_layer_and_others_keep_their_bits(device, lay
         assert torch.equal(bits(old), bits(new))
 
 
-def test_a_page_table_serves_both_kinds_of_slots(device):
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_page_table_serves_both_kinds_of_slots(device, packed):
     rope, cache = Rope(16), torch.randn(6, 2, 1, 16, device=device)
     table = torch.tensor([[4, 1], [0, 5]], device=device)
     slots = torch.tensor([[1, 2, 3]] * 2, device=device)
-    by = torch.tensor([[-1], [9]], device=device)
+    by, pages = torch.tensor([[-1], [9]], device=device), {"page_table": table}
     expected = cache.clone()
     moved = turned(rope, cache[table].flatten(1, 2)[:, 1:], by).float()
     expected.view(12, 1, 16)[torch.tensor([[8, 9, 2], [0, 1, 10]])] = moved
-    rope.shift(cache, by, slots=slots, out_slots=slots - 1, page_table=table)
+    if packed:
+        slots, by = slots.flatten(), by.repeat_interleave(3)
+        pages["sequence_ids"] = torch.arange(6, device=device) // 3
+    rope.shift(cache, by, slots=slots, out_slots=slots - 1, **pages)
     close(cache, expected)
 
 
