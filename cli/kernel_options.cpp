@@ -138,9 +138,9 @@ void vary_tensors(std::vector<Operation>& ops, const Arguments& arguments) {
   }
 }
 
-/// The vectors of a norm come and go with it. It always has a weight, by default in the input's
-/// type.
-void settle_vectors(TensorSpec& tensor) {
+/// A tensor without a norm has no weight or bias. One with a norm always has a weight, by default
+/// in the input's type.
+void match_vectors_to_norm(TensorSpec& tensor) {
   for (const VectorWord& vector : kVectorWords) {
     if (!vector.of_norm()) continue;
     std::optional<DType>& dtype = tensor.vectors[vector.place];
@@ -156,7 +156,7 @@ void vary_choices(std::vector<Operation>& ops, const Arguments& arguments) {
       word.field.set(op, read_choice<int>(word.flag.name, text, word.field.choices));
     });
   }
-  for (Operation& op : ops) std::ranges::for_each(op.tensors, settle_vectors);
+  for (Operation& op : ops) std::ranges::for_each(op.tensors, match_vectors_to_norm);
 }
 
 void set_table_dtype(Operation& op, DType dtype) {

@@ -47,8 +47,8 @@ inline constexpr int kWarpSize = 32;
 /// Every kernel is compiled for blocks of up to this many threads.
 inline constexpr int kMaxBlockSize = 512;
 
-/// How the channels of a head are dealt to threads; up to `run`, alike for all tensors.
-/// The kernel and the planner both follow it.
+/// How the channels of a head are dealt to threads. The kernel and the planner both follow it.
+/// `width`, `parts` and `run` are the same for all tensors of a call.
 struct Lanes {
   int width;    ///< Channels per access; at most the operation's.
   int parts;    ///< Accesses that a lane makes in a head: 1 or 2.

@@ -36,8 +36,11 @@ class ArithmeticReader : OptionReader {
       coefficients.kind = kind;
       read_option(key, coefficients.first);
     }
-    if (chosen == nullptr && !request_.has("norm"))
-      refuse("give cos and sin, table, angles, matrices or frequencies");
+    if (chosen == nullptr && !request_.has("norm")) {
+      refuse(
+          "the call has no coefficients; give cos and sin as keywords, as in apply(q, k, cos=cos, "
+          "sin=sin), or one of table, angles, matrices and frequencies");
+    }
     read_option("sin", coefficients.second);
 
     if (request_.has("table") && kComplexTypes.has(coefficients.first.dtype)) {
@@ -103,6 +106,8 @@ class ArithmeticReader : OptionReader {
     for (std::size_t index = 0; index < call_.tensors.size() && request_.has("norm"); ++index) {
       const Value given = request_.of_tensor("norm", index, call_.tensors.size());
       if (given == nullptr) continue;
+      if (!request_.is_text(given))
+        fail(ErrorCode::invalid_type, "norm must be 'per_head', 'across_heads' or None");
       const std::string_view word = request_.as_text(given, "norm");
       const NormScope scope = find_named<NormScope>(kNormNames, word).value_or(NormScope::none);
       if (scope == NormScope::none)
@@ -113,6 +118,31 @@ class ArithmeticReader : OptionReader {
     }
     if (request_.has("norm") && call_.norm.scope == NormScope::none)
       refuse("norm has None for every tensor; leave it out");
+  }
+
+  /// [batch, tokens, heads * head_dim] also reads as [tokens, heads, head_dim], of which a part
+  /// rotates. A table with a row for each of those "heads" suggests the first.
+  void refuse_flattened_heads() const {
+    const Extents& shape = call_.tensors[0].input.shape;
+    const Coefficients& table = call_.coefficients;
+    const std::size_t trailing = table.kind == Coefficients::Kind::matrices ? 4 : 2;
+    if (shape.size() != 3 || table.first.shape.size() < trailing) return;
+    for (const Key key : {Key("layout"), Key("head_dim"), Key("rotary_dim"), Key("fused"),
+                          Key("positions"), Key("cu_seqlens"), Key("grid")}) {
+      if (request_.has(key)) return;
+    }
+    const std::int64_t* const sizes = table.first.shape.end() - trailing;
+    const std::int64_t rows = sizes[0];
+    const std::int64_t columns = sizes[1];
+    const std::int64_t channels_per_column = table.kind == Coefficients::Kind::packed ? 1 : 2;
+    if (rows != shape[1] || rows == shape[0] || columns < 1 || shape[2] % columns != 0 ||
+        shape[2] / columns <= channels_per_column) {
+      return;
+    }
+    refuse(
+        "a tensor [{}] under a table of {} rows may be [batch, tokens, heads * head_dim] or "
+        "[tokens, heads, head_dim]; pass head_dim for the first, or layout='thd' for the second",
+        fmt::join(shape, ", "), rows);
   }
 
  private:
@@ -219,6 +249,7 @@ Call translate(const Request& request, Request::Value tensors, Request::Value ou
   reader.read_positions();
   reader.read_channels();
   reader.read_norm();
+  reader.refuse_flattened_heads();
   if (request.has("dependent_launch")) call.dependent_launch = request.flag("dependent_launch");
   return call;
 }

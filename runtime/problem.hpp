@@ -121,7 +121,7 @@ struct PageTable {
   std::int64_t count = 0;  ///< Of sequences.
 };
 
-/// What slots are held to: the smallest of the caches.
+/// The extents that slots must stay within: those of the smallest cache.
 struct Cached {
   std::int64_t pages = 0, page_rows = 0;
   std::int64_t first_token = 0;  ///< The one among `Problem::tokens` that has the first slot.
@@ -129,7 +129,7 @@ struct Cached {
 
 struct Problem {
   int device = 0;
-  /// What positions are defined for. Each task has some of these tokens.
+  /// The tokens that positions are defined for. Each task has a run of them.
   std::int64_t batch = 0, tokens = 0;
   SmallList<Task, kMaxTensors> tasks;
   /// The planner fills in its tensors, table, kind of positions and accesses. The rest is final.
@@ -142,7 +142,7 @@ struct Problem {
   /// The slots that a shift reads, if it has any, and their cache. A negative one skips its token.
   IndexView sources;
   Cached source_cache;
-  /// Some index may miss, and only a look at each token's can tell.
+  /// Some index lies in a tensor, so only reading it can show whether it is out of range.
   bool unseen_indices = false;
   bool dependent_launch = true;
   DynamicScaling scaling;

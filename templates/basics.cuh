@@ -10,7 +10,7 @@ DEVICE const ShiftParams& shift_params(const Params& p) {
   return static_cast<const ShiftParams&>(p);
 }
 
-// Hides a sum from the compiler, which would multiply its terms again for each head.
+// Keeps an offset in a register. The compiler would otherwise compute it again for each head.
 DEVICE i64 settled(i64 value) {
 #ifdef __CUDA_ARCH__
   asm("" : "+l"(value));

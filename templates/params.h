@@ -21,7 +21,7 @@ struct ViewParams {
 };
 
 struct TensorParams {
-  u32 heads, fan;      // Of input and output, the fewer; and the other's for each of them.
+  u32 heads, fan;      // The fewer of input and output heads; the other side has `fan` for each.
   u32 groups, rounds;  // A thread takes heads g, g + groups, ..., in rounds if it must.
   u32 rotate, normalise, token_offset;
   float inverse_length;  // Of the elements that enter one sum.
@@ -68,7 +68,7 @@ struct Section {
   u32 tokens_ahead, samples_ahead, length, wrap, end_sample;
 };
 
-// What the blocks that check the indices hold them to. Tokens count as `PositionParams` does.
+// The limits that indices are checked against. Tokens are counted as in `PositionParams`.
 struct CheckParams {
   u32 tokens, token_offset, first_slot, slots, cache_pages, page_rows;
   i64 most_tokens;  // Of a grid, or of all packed sequences.

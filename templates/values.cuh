@@ -26,7 +26,7 @@ DEVICE float dot(const Values& a, const Values& b) {
   return sum;
 }
 
-// The same words, which are then computed before this place and decoded anew after it.
+// A barrier for the compiler: it must compute these words before here, and decode them anew after.
 template <class Type> DEVICE Slice<Type> pinned(Slice<Type> slice) {
   UNROLL(part, kParts) {
 #pragma unroll
@@ -35,7 +35,7 @@ template <class Type> DEVICE Slice<Type> pinned(Slice<Type> slice) {
   return slice;
 }
 
-// To hold what was decoded before a barrier would take twice the registers.
+// Decoded values take twice the registers, so a tile stays packed across a block's barrier.
 template <class Type> DEVICE Tile<Type> kept_packed(Tile<Type> tile) {
   if (kTokenTeam) {
     UNROLL(j, kHeads) tile.head[j] = pinned(tile.head[j]);

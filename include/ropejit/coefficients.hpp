@@ -26,9 +26,9 @@ struct Coefficients {
   Tensor first{};
   Tensor second{};
   double scale = 1.0;
-  /// Where shapes allow both readings of the columns, whether to refuse values that belie the one
-  /// taken. By default that is done without a `rotary_dim`. On a GPU the first calls of a kind
-  /// wait for the stream to look, unless it is capturing.
+  /// Where shapes allow both readings of the columns, whether to refuse values that do not fit
+  /// the one taken. By default that is done unless there is a `rotary_dim`. On a GPU the first
+  /// calls of a kind wait for the stream to look, unless it is capturing.
   std::optional<bool> check_columns{};
 };
 

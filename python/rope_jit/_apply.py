@@ -43,8 +43,8 @@ def apply(*tensors: Tensor, **options: Unpack[Options]) -> Tensor | tuple[Tensor
         angles: Radians, shaped like `cos`.
         matrices: [..., R/2, 2, 2], applied to each pair.
         frequencies, scale: No table, but [R/2] radians per position and a factor for cos and sin.
-        check_columns: Whether to look at a table that may have either C, and refuse values that
-            belie the reading. By default that is done without `rotary_dim`.
+        check_columns: Whether to refuse a table that is read with C = R/2 but holds each value
+            twice. By default that is checked unless `rotary_dim` is given.
         conjugate: Apply the transpose, which undoes a rotation but applies `scale` once more.
         rounding: "once" (default), or "stepwise" for the very bits of PyTorch's plain formula.
 

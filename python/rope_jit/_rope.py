@@ -307,7 +307,7 @@ class Rope(torch.nn.Module):
         if norm is None or not (weighted or options.get("norm")):
             return {}
         own = {option: norm[key] for key, option in _NORM_KEYS.items()}
-        return own if weighted else without(own, "norm_offset")  # That belongs to the weights.
+        return own if weighted else without(own, "norm_offset")  # It is added to the weights.
 
     def _offsets(self, tensors: Sequence[Tensor], options: AnyOptions) -> int | list[int]:
         width = options.get("head_dim") or tensors[0].shape[-1]
@@ -370,7 +370,7 @@ class Rope(torch.nn.Module):
         if grid is None or options.get("step") is not None:
             return {}
         if "moves_grid" in self.description and options.get("origin") is None:
-            return self.fit_grid([1] * len(self.split))  # Which refuses, whatever the sizes.
+            return self.fit_grid([1] * len(self.split))  # This raises, whatever the sizes.
         trained = self.description.get("trained_grid")
         if trained is None:
             return {}
@@ -429,7 +429,7 @@ class Rope(torch.nn.Module):
 
 
 def _or_zero(number: int | None) -> int:
-    """Unlike `or`, this makes no compiler specialise on a symbolic number."""
+    """Return `number or 0`, but without making a compiler specialise on a symbolic number."""
     return 0 if number is None else number
 
 
@@ -438,7 +438,7 @@ def _is_row(positions: Any) -> bool:
 
 
 def _has_width(x: Any, width: int) -> bool:
-    """What is no tensor with channels is left for the engine to refuse."""
+    """Tell whether `x` has this width. What has no shape passes, for the engine to refuse."""
     return not getattr(x, "shape", None) or bool(x.shape[-1] == width)
 
 

@@ -47,7 +47,8 @@ class Reference {
     return scales_[head * task_.spec.scale_blocks + block];
   }
 
-  /// Where that goes. Null if nowhere, or if another token or head stands for all that share it.
+  /// Where that scale is stored. Null for a skipped token, and for a scale that several tokens or
+  /// heads share, except at the first of them.
   [[nodiscard]] char* scale_destination(std::int64_t head, int block) const;
 
   /// The input element whose bits an output element must keep, or null.

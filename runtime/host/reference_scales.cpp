@@ -13,7 +13,7 @@
 namespace ropejit {
 namespace {
 
-/// What an output of `dtype` cannot show counts as infinite.
+/// An infinity counts as infinitely large, and so does a NaN that `dtype` cannot store.
 void raise_to(Exact& largest, const Exact& x, DType dtype) {
   if (!std::isfinite(static_cast<float>(x.value))) {
     if (!std::isnan(x.value) || dtype == DType::int8)
@@ -96,10 +96,10 @@ void Reference::divide_by_scales() {
     if (task_.scale_tensor != nullptr)
       scale.value *= load_real(task_.scale_tensor + nth * task_.scale_stride, DType::fp32);
     // A kernel divides by the scale that it found, which may be the next power of two.
-    const double doubt = 2 * scale.slack / scale.value;
+    const double scale_error = 2 * scale.slack / scale.value;
     for (Exact& x : std::span(row_).subspan(nth * width, width)) {
       x = {x.value / scale.value, x.slack / std::abs(scale.value)};
-      if (doubt > 0.0) x.slack += (std::abs(x.value) + x.slack) * doubt;
+      if (scale_error > 0.0) x.slack += (std::abs(x.value) + x.slack) * scale_error;
     }
   }
 }

@@ -80,7 +80,7 @@ std::int64_t read_matrices(const Array& array, Layout layout, Table& table) {
   return set_plane(array, rank, layout, table, table.first);
 }
 
-/// Returns the columns that there are for cosines alone.
+/// Returns the number of columns, not counting the sines of a packed table.
 std::int64_t read_table(const Call& call, Arguments& arguments, Table& table) {
   const Coefficients& given = call.coefficients;
   table.name = table_name(given.kind);
@@ -112,7 +112,7 @@ std::int64_t offset_of(const Call& call, std::size_t index) {
   return call.tensors[index].rotary_offset.value_or(call.rotary_offset);
 }
 
-/// What the windows say of the table.
+/// What the tensors' windows allow the table's width to be.
 struct Room {
   std::int64_t given;     ///< The widest rotary_dim, or 0.
   std::int64_t channels;  ///< The most that every tensor could rotate.
@@ -164,7 +164,7 @@ void resolve_windows(const Call& call, std::int64_t columns, Problem& problem) {
       check_window(own, given == 0 ? ", from the table's columns" : "", channels.head_dim, offset);
       widest = std::max(widest, own);
     } else if (own != width || offset < 0 || offset > channels.head_dim - own) {
-      own = offset = 0;  // A copy has its neighbours' window only so that it adds no variant.
+      own = offset = 0;  // A copy keeps its neighbours' window, and kernel, only where that fits.
     }
     channels.rotary_dim = static_cast<std::uint16_t>(own);
     channels.rotary_offset = static_cast<std::uint16_t>(offset);
@@ -173,7 +173,8 @@ void resolve_windows(const Call& call, std::int64_t columns, Problem& problem) {
   Table& table = problem.table;
   table.pairs = widest / 2;
   table.per_channel = may_be_per_channel && columns == widest;
-  // A split tells the pairs too. Two columns that repeat look like position 0.
+  // A split already says how many pairs there are. With only two columns, the row of position 0
+  // would look like one that holds each value twice.
   table.check_columns = may_be_per_channel && pairs_fit && columns % 2 == 0 && columns > 2 &&
                         call.split.empty() &&
                         call.coefficients.check_columns.value_or(room.given == 0);

@@ -8,7 +8,8 @@
 #include "runtime/problem.hpp"
 
 // A table with a column per channel holds each value twice, and one with a column per pair does
-// not. Where shapes allow both (`Table::check_columns`), values that belie the reading are refused.
+// not. Where shapes allow both (`Table::check_columns`), values that do not fit the reading are
+// refused.
 
 namespace ropejit {
 

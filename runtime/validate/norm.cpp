@@ -76,14 +76,15 @@ void resolve_vector(const Operand& operand, const VectorWord& vector, std::size_
   task.spec.vectors[vector.place] = array.dtype;
 }
 
-/// A tensor without a vector takes its neighbour's type of it, so that it adds no variant.
-void settle_types(Problem& problem) {
+/// A tensor that lacks a vector is compiled for its neighbour's type of it, so that leaving a
+/// vector out needs no other kernel.
+void share_vector_types(Problem& problem) {
   for (const VectorWord& vector : kVectorWords) {
     std::optional<DType> dtype;
     for (std::size_t i = problem.tasks.size(); i-- > 0;) {
       if (const auto own = problem.tasks[i].spec.vectors[vector.place]) dtype = own;
     }
-    // That of the forward's input, so that `backward_of` foretells a backward's kernel.
+    // With no weight at all, the type is the forward's input's, which `backward_of` can predict.
     const TensorSpec& first = problem.tasks[0].spec;
     if (!dtype && vector.place == kernel::kWeight)
       dtype = problem.operation.backward ? first.output : first.input;
@@ -113,7 +114,7 @@ void resolve_treatment(const Call& call, std::size_t index, Task& task) {
   set_hadamard(operand.hadamard, operand_name(index, "input"), task);
   if (operand.hadamard == Hadamard::before && has_norm)
     refuse("hadamard is 'before', which excludes a norm; make a call for each");
-  // A mere copy has the facts of its neighbours, so that it adds no variant.
+  // A tensor that is only copied is compiled like its neighbours, and so needs no other kernel.
   task.spec.norm = task.normalise || task.only_copies() ? call.norm.scope : NormScope::none;
   if (task.normalise && call.norm.scope == NormScope::across_heads &&
       task.input.heads > kMaxHeadsUnderOneNorm) {
@@ -138,7 +139,7 @@ void resolve_norm(const Call& call, Arguments& arguments, Problem& problem) {
         resolve_vector(call.tensors[i], vector, i, arguments, problem);
     }
   }
-  settle_types(problem);
+  share_vector_types(problem);
 }
 
 void resolve_totals(const Call& forward, const Gradients& gradients, Arguments& arguments,

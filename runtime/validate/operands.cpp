@@ -61,11 +61,14 @@ class ViewReader {
     View& view = task.input;
     set_view(array, layout_, task.head_dim(), view);
     const View& first = problem_.tasks[0].input;
-    // Unasked, other tokens more likely mean another layout.
+    // Without a token_offset, another number of tokens more likely means a wrong layout.
     if (view.batch != first.batch || (view.tokens != first.tokens && !operand.token_offset)) {
-      refuse("{} has batch {} and {} tokens, but the first tensor has {} and {}{}", array.name,
-             view.batch, view.tokens, first.batch, first.tokens,
-             view.batch == first.batch ? "; check the layout, or give each a token_offset" : "");
+      refuse(
+          "tensors[{}] has {} tokens in a batch of {}, but tensors[0] has {} in a batch of {}; "
+          "pass "
+          "the layout, such as 'bhsd' if heads come before tokens{}",
+          array.name.index, view.tokens, view.batch, first.tokens, first.batch,
+          view.batch == first.batch ? ", or give each tensor a token_offset" : "");
     }
     task.first_token = operand.token_offset.value_or(0);
     if (task.first_token < 0 || task.first_token > kMaxTokens - view.tokens) {

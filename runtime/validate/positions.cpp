@@ -184,7 +184,10 @@ class PositionReader {
     // A shard may be handed the ids of the whole sequence. Otherwise a surplus is a mistake.
     const bool sharded = placement_.shard.token_offset != 0 || placement_.shard.context_size != 1;
     if (found < needed || (found > needed && !sharded && placement_.range.end == kMaxTokens)) {
-      refuse("position ids have shape {}, but {} tokens need one", ids.shape(), needed);
+      refuse(
+          "position ids have shape {}, but each sample has {} tokens that need an id; if that is "
+          "not so, pass the layout, such as 'bhsd' if heads come before tokens",
+          ids.shape(), needed);
     }
   }
 

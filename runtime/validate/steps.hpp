@@ -77,8 +77,8 @@ void resolve_operands(const Call& call, Arguments& arguments, Problem& problem);
 void resolve_gradients(const Call& forward, const Gradients& gradients, Arguments& arguments,
                        Problem& problem);
 
-/// Their parts: whether a task with its input is rotated and normalised; the norm and the vectors
-/// of all tasks; and the gradients of those.
+/// Steps of those two. They set a task's stages once it has its input, then the norm with all
+/// weights and biases, and then the gradients of those.
 void resolve_treatment(const Call& call, std::size_t index, Task& task);
 void resolve_norm(const Call& call, Arguments& arguments, Problem& problem);
 void resolve_totals(const Call& forward, const Gradients& gradients, Arguments& arguments,

@@ -2,7 +2,7 @@
 
 #include "basics.cuh"
 
-// ---- Checks. Blocks of their own make them, so that the others wait for nothing more.
+// ---- Checks of indices. Extra blocks make them, so that the working blocks are not delayed.
 
 // An index that misses, or nothing. Each # of the text stands for the next value.
 struct Miss {

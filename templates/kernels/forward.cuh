@@ -2,7 +2,7 @@
 
 #include "basics.cuh"
 
-// ---- The kernel. T holds the facts of one tensor.
+// ---- The kernel. T holds the constants of one tensor.
 
 template <class T> struct Job;
 template <class T> struct Held;

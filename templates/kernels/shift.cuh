@@ -2,7 +2,7 @@
 
 #include "basics.cuh"
 
-// ---- The kernel. T holds the facts of one layer's keys, and a token is a row that moves.
+// ---- The kernel. T holds the constants of one layer's keys, and a token is a row that moves.
 
 template <class T> struct Job;
 

@@ -7,7 +7,7 @@
 
 struct Position {
   bool valid;
-  i64 axis[kAxes];  // Of one in floating point, the bits.
+  i64 axis[kAxes];  // A floating-point coordinate is held as its bits.
 };
 
 // Counts one of this rank's `length` tokens from the start of the token range. False outside it.

@@ -91,7 +91,7 @@ NEW_OUTPUT = ("out_dtype", "out_heads", "out_layout")
 DESTINATION = ("inplace", "out")
 SCALED_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 VECTORS = ("norm_weight", "norm_bias")
-# What a backward is not told, or like the vectors is told in another way.
+# The options that a backward does not take. It gets weights and biases as saved tensors.
 FORWARD_ONLY = (*DESTINATION, *NEW_OUTPUT, "out_scale", "dynamic_scale", *VECTORS)
 _BY_TENSOR = ("rotary_dim", "rotary_offset", "token_offset", "hadamard")
 
@@ -102,7 +102,7 @@ def without(options: AnyOptions, *names: str) -> dict[str, Any]:
 
 
 def flag(value: Any, name: str) -> bool:
-    """Return the truth of None or a number. That of the string "False" or a list is not meant."""
+    """Return None or a number as a bool. A string such as "False", or a list, is refused."""
     if value is True or value is False:
         return value
     if value is None or isinstance(value, (int, torch.SymInt, torch.SymBool)):
@@ -177,7 +177,7 @@ def norm_vectors(options: AnyOptions, count: int) -> OptionalTensors:
 
 
 def are_alike(tensors: Sequence[Tensor], options: AnyOptions) -> bool:
-    """Tell whether the options mean the same for some of the tensors as for all."""
+    """Tell whether a call on only some of the tensors could take the same options."""
     if any(isinstance(options.get(name), (tuple, list)) for name in _BY_TENSOR):
         return False
     return options.get("head_dim") is not None or all(

@@ -1,4 +1,4 @@
-"""`apply` in PyTorch's operations, for those who must see through it.
+"""`apply` in PyTorch's operations, for transforms and compilers that cannot enter a kernel.
 
 Transforms differentiate and batch it, a table gets its gradient from it, and the compiler fuses it
 with its neighbours. The call must be valid, and write neither 8 bits nor to slots.

@@ -49,7 +49,7 @@ def run(tensors: Tensors, options: AnyOptions) -> Tensors:
 def record_if_usual(tensors: Tensors, options: AnyOptions) -> Tensors | None:
     """Record a call that would be plain but for its tensors' and weights' gradients, or give None.
 
-    A short training step feels each line of this.
+    This is the usual path of a training step, so it avoids every call that it can.
     """
     for x in tensors:
         if type(x) is not Tensor:

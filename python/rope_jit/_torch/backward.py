@@ -36,7 +36,7 @@ Parts = tuple[AnyOptions, dict[str, Any], list[str], list[Tensor]]
 
 
 def parts_of(options: AnyOptions) -> Parts:
-    """Tensors are saved, so that autograd notices a write. Lists are copied, and so may change."""
+    """Set tensors apart, for autograd to notice a write, and copy lists, which may change later."""
     kept, names, tables = {}, [], []
     for name, value in without(options, *FORWARD_ONLY).items():
         many = isinstance(value, (tuple, list))

@@ -102,7 +102,7 @@ def _move_written(
 
 
 def _require_caches(options: AnyOptions, count: int) -> None:
-    """Refuse what the operator cannot, since to it new outputs and inputs look like caches."""
+    """Refuse slots for a tensor with no cache. The operator would take any output for a cache."""
     wanted = for_each(options, "to_slots", count)
     for index, out in enumerate(for_each(options, "out", count)):
         if out is None and (wanted[index] is None or flag(wanted[index], "to_slots")):
@@ -118,7 +118,7 @@ def _without_complex(options: AnyOptions) -> AnyOptions:
     if not isinstance(table, Tensor) or table.dtype not in (torch.complex64, torch.complex128):
         return options
     width = 2 * table.shape[-1]
-    # What is wrong beside a complex table must stay wrong, and beside cos and sin it may not be.
+    # A call that the engine would refuse keeps its table, since as cos and sin it might pass.
     if options.get("cos") is not None or options.get("sin") is not None:
         return options
     given = options.get("rotary_dim")
@@ -247,7 +247,7 @@ def _apply_kernel(run: Runner, *arguments: Any) -> list[Tensor]:
 
 
 def _fake(kernel: Callable[..., Any], first: list[Tensor], *arguments: Any) -> Any:
-    """Whoever traces the operator may hand the graph to Inductor next."""
+    """Run a fake kernel, after preparing Inductor, which may get the traced graph next."""
     if first and not first[0].is_meta:
         for function in BEFORE_INDUCTOR:
             function()
@@ -294,7 +294,7 @@ def _define(
         torch.library.register_fake(f"rope_jit::{full_name}", partial(_fake, fake), lib=LIBRARY)
 
 
-def _define_with_twins(
+def _define_with_variants(
     name: str, parameters: str, kernel: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
     """Define an operator that returns a list, and the two that Inductor calls in its place.
@@ -312,7 +312,7 @@ def _define_with_twins(
     )
 
 
-_define_with_twins(
+_define_with_variants(
     "apply",
     f"Tensor[] tensors, {SCHEMA}",
     partial(_apply_kernel, _run),
@@ -324,7 +324,7 @@ _define(
     partial(_apply_into_kernel, _run),
     partial(_apply_into_kernel, check_shapes),
 )
-_define_with_twins(
+_define_with_variants(
     "backward",
     f"Tensor[] grads, Tensor[] tensors, bool weight_grads, {SCHEMA}",
     _backward_kernel,

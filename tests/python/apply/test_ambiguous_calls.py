@@ -52,6 +52,16 @@ def test_heads_are_repeated_or_summed_into_a_cache_only_on_request(device, page)
     assert_within_bound(heads_first[17 // page, :, 17 % page], rotated, SINE_OR_NORM_SLACK)
 
 
+def test_three_dimensions_may_end_in_flattened_heads():
+    x, angles = torch.randn(1, 7, 256), angle_table(7, 32)
+    tables = {"cos": angles.cos(), "sin": angles.sin()}
+    with refused("[1, 7, 256]", "head_dim", "layout='thd'"):
+        apply(x, **tables)
+    flattened = apply(x, head_dim=64, **tables).view(1, 7, 4, 64)
+    assert_within_bound(flattened, rotate(x.double().view(1, 7, 4, 64), angles))
+    assert torch.equal(apply(x, layout="thd", **tables), x)  # Its one token is at position 0.
+
+
 def test_a_slice_of_a_cache_needs_the_request_too():
     with refused("out_heads=2"):
         apply(torch.ones(4, 8, 16), frequencies=ladder(8), out=torch.zeros(16, 2, 16)[:4])

@@ -261,7 +261,7 @@ def test_layer_norm_keeps_its_variance_under_a_large_mean(device):
 @pytest.mark.parametrize(
     ("shapes", "options", "message"),
     [
-        ([(B, S, H, D), (B, 4, H, D)], {}, "check the layout, or give each a token_offset"),
+        ([(B, S, H, D), (B, 4, H, D)], {}, "or give each tensor a token_offset"),
         ([(B, S, H, D), (B, S, H, 8)], {}, "leaves 8 channels"),
         ([(B, S, H, D)], {"pairing": "interleaved_to_half", "inplace": True}, "moves channels"),
         ([(B, S, H, D)], {"pairing": "half_by_axis"}, "needs a split"),
