@@ -315,13 +315,13 @@ def load() -> dict[str, Workload]:
 def load_sweep(names: Sequence[str] = ()) -> dict[str, Workload]:
     """Return these groups or cases of the sweep, by default all but those that only rope-jit runs.
 
-    No peer fuses what the groups `fusion` and `norm` do, and `scale` outgrows the GPU in PyTorch's
-    formula.
+    No peer fuses what the groups `fusion`, `norm` and `step` do, and `scale` outgrows the GPU in
+    PyTorch's formula.
     """
     command = ["rope-jit", "bench", "--sweep", "--list", "--json", *names]
     rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return {
         row["workload"]: _read(row["workload"], row)
         for row in rows["workloads"]
-        if not row["workload"].startswith(("fusion/", "norm/", "scale/"))
+        if not row["workload"].startswith(("fusion/", "norm/", "step/", "scale/"))
     }

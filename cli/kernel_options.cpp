@@ -409,8 +409,10 @@ std::vector<CacheHints> given_hints(const Arguments& arguments) {
 std::vector<Spec> specs_of(const Choice& choice, const Arguments& arguments) {
   std::vector<Spec> specs = choice.knobs ? std::vector{Spec{choice.operation, *choice.knobs}}
                                          : default_variants(choice.operation);
-  multiply(specs, given_heads_per_thread(arguments),
-           [](Spec& spec, int n) { spec.knobs.heads_per_thread = static_cast<std::uint8_t>(n); });
+  multiply(specs, given_heads_per_thread(arguments), [](Spec& spec, int n) {
+    spec.knobs.heads_per_thread = static_cast<std::uint8_t>(n);
+    spec.knobs.small &= n == 1;
+  });
   multiply(specs, given_hints(arguments), [](Spec& spec, CacheHints h) { spec.knobs.hints = h; });
   std::vector<Spec> distinct;
   for (const Spec& spec : specs) {

@@ -54,10 +54,10 @@ class Flattener {
                   tokens, first_group, tokens_ahead, samples_ahead, length, wrap, end_sample)
   ROPEJIT_MEMBERS(CheckParams, tokens, token_offset, first_slot, slots, cache_pages, page_rows,
                   most_tokens)
-  ROPEJIT_MEMBERS(Params, first_block, first_sample, check_blocks, early_trigger, epsilon,
-                  weight_offset, table, positions, rows, sections, tensors, grids, shift, step,
-                  pages, page_bounds, sequence_ids, sequences, page_entries, pass, spare_bits,
-                  writes_back, scale_floor, scale_step, found, check)
+  ROPEJIT_MEMBERS(Params, start, start_pieces, first_block, first_sample, check_blocks,
+                  early_trigger, epsilon, weight_offset, table, positions, rows, sections, tensors,
+                  grids, shift, step, pages, page_bounds, sequence_ids, sequences, page_entries,
+                  pass, spare_bits, writes_back, scale_floor, scale_step, found, check)
 #undef ROPEJIT_MEMBERS
 
   void add(const std::string& path, const kernel::ShiftParams& p) {

@@ -94,6 +94,10 @@ class CallList {
     };
     if (std::ranges::none_of(ops, pairs_alike)) add_usual_patch(dtype, weight);
     for (const Operation& op : ops) keep(op);
+    for (ModelCall& call : calls_) {
+      if (std::ranges::count(ops, call.operation) != 0)
+        call.likelihood = ModelCall::Likelihood::recorded;
+    }
     for (const Operation& op : recorded_operations(rope_, dtype, PatchMode::exact)) keep(op);
     for (const Operation& op : ops) {
       for (const Operation& other : alternatives_to(op, rope_)) keep(other);

@@ -9,8 +9,12 @@
 namespace ropejit::cli {
 
 struct ModelCall {
+  /// Whether a job will make the call, the surest first.
+  enum class Likelihood : std::uint8_t { asked_for, recorded, possible };
+
   Operation operation;
   std::vector<std::int64_t> heads;  ///< Of q and k; empty where the config does not say.
+  Likelihood likelihood = Likelihood::possible;
 };
 
 /// The distinct operations that the Python package's `Rope` and `patch` run in the forward of a

@@ -54,7 +54,7 @@ void add_with_outputs(const std::vector<ModelCall>& plain, const Arguments& argu
         validate(Spec{ops[i]});
         refusals[i].clear();
         if (std::ranges::count(calls, ops[i], &ModelCall::operation) == 0)
-          calls.push_back({ops[i], call.heads});
+          calls.push_back({ops[i], call.heads, ModelCall::Likelihood::asked_for});
       } catch (const Error& error) {
         if (first) refusals[i] = error.what();
       }
@@ -69,7 +69,7 @@ void add_with_weights(std::vector<ModelCall>& calls, const Arguments& arguments)
   for (const ModelCall& call : std::vector(calls)) {
     for (const Operation& op : with_given_weights(call.operation, arguments)) {
       if (std::ranges::count(calls, op, &ModelCall::operation) == 0)
-        calls.push_back({op, call.heads});
+        calls.push_back({op, call.heads, call.likelihood});
     }
   }
 }

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/log.hpp"
 #include "cli/kernel_options.hpp"
 #include "cli/model_options.hpp"
 #include "cli/spelling.hpp"
 #include "cli/workload_options.hpp"
 #include "generator/name.hpp"
-#include "generator/schedule.hpp"
 
 namespace ropejit::cli {
 namespace {
@@ -37,9 +35,9 @@ std::vector<std::int64_t> token_counts(const std::vector<std::string>& items) {
 std::vector<Workload> tuning_subjects(const Arguments& arguments) {
   arguments.allow_one_of({"model", "kernel"});
   std::vector<Workload> subjects;
-  for (const ModelCall& call : chosen_model_calls(arguments)) {
-    subjects.push_back(workload_for(call.operation, call.heads));
-  }
+  std::vector<ModelCall> calls = chosen_model_calls(arguments);
+  std::ranges::stable_sort(calls, {}, &ModelCall::likelihood);
+  for (const ModelCall& call : calls) subjects.push_back(workload_for(call.operation, call.heads));
   for (const std::string& name : arguments.operands()) {
     if (arguments.has("model") || arguments.has("kernel")) {
       misuse("'{}' names a workload, which goes with neither --model nor --kernel", name);
@@ -57,8 +55,11 @@ std::vector<Workload> tuning_subjects(const Arguments& arguments) {
   return subjects;
 }
 
-void add_backward_subjects(std::vector<Workload>& subjects) {
-  for (Workload workload : std::vector(subjects)) {
+/// Each backward comes right after its forward.
+std::vector<Workload> with_backwards(const std::vector<Workload>& forwards) {
+  std::vector<Workload> subjects;
+  for (Workload workload : forwards) {
+    subjects.push_back(workload);
     const std::optional<Operation> op = backward_of(workload.operation);
     if (!op) continue;
     workload.name += "/backward";
@@ -68,6 +69,7 @@ void add_backward_subjects(std::vector<Workload>& subjects) {
     workload.in_place = false;
     subjects.push_back(workload);
   }
+  return subjects;
 }
 
 }  // namespace
@@ -79,18 +81,12 @@ std::vector<Workload> tuning_cases(const Arguments& arguments) {
   limit_combinations(arguments, own_tokens ? 1 : counts.size());
   std::vector<Workload> subjects = tuning_subjects(arguments);
   for (Workload& subject : subjects) set_tensors(subject, arguments);
-  if (arguments.has("backward")) add_backward_subjects(subjects);
-  std::erase_if(subjects, [](const Workload& subject) {
-    if (schedule_of(subject.operation).takes_any_block_size()) return false;
-    log_line("{} is not tuned: in the backward of a norm, that would change bits", subject.name);
-    return true;
-  });
-  if (subjects.empty()) misuse("nothing is left to tune");
+  if (arguments.has("backward")) subjects = with_backwards(subjects);
   if (own_tokens) return subjects;
 
   std::vector<Workload> cases;
-  for (const std::int64_t tokens : counts) {
-    for (Workload workload : subjects) {
+  for (Workload workload : subjects) {
+    for (const std::int64_t tokens : counts) {
       workload.tokens = tokens;
       workload.grid.clear();
       workload.token_offset = 0;

@@ -8,7 +8,7 @@
 namespace ropejit::cli {
 
 /// What the arguments of `tune` ask for: each workload, model call or kernel at each token count.
-/// The small ones come first, and leave what they do not use of the budget to the large ones.
+/// All sizes of one call come before the next, and a model's likeliest calls come first.
 std::vector<Workload> tuning_cases(const Arguments& arguments);
 
 }  // namespace ropejit::cli

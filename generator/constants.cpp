@@ -192,6 +192,15 @@ int least_blocks(const Spec& spec, const Lanes& lanes) {
   return light ? 2 : 0;
 }
 
+/// For the launch bounds. No block has more than `kMaxBlockSize` threads, but a bound of 640 holds
+/// each to 96 registers. A norm with a dynamic scale would take one more, and lose a fifth of its
+/// threads on a multiprocessor.
+int most_threads(const Spec& spec) {
+  const Operation& op = spec.operation;
+  const bool tight = op.finds_scales() && op.shared_norm() == NormScope::per_head;
+  return tight && spec.knobs.heads_per_thread <= 3 ? 640 : kMaxBlockSize;
+}
+
 std::string schedule_constants(const Spec& spec) {
   const Operation& op = spec.operation;
   const Lanes lanes = lanes_of(op, op.widest_window());
@@ -202,7 +211,7 @@ std::string schedule_constants(const Spec& spec) {
   all.number("kHeads", spec.knobs.heads_per_thread);
   all.number("kRun", lanes.run);
   all.number("kSums", !op.backward ? 1 : op.norm_kind == NormKind::layer ? 3 : 2);
-  all.number("kMaxBlockSize", kMaxBlockSize);
+  all.number("kMaxBlockSize", most_threads(spec));
   all.number("kMinBlocks", least_blocks(spec, lanes));
   all.number("kParkedValues", parked_values(spec));
   all.flag("kMixedTensors", distinct_tensors(op) > 1);
@@ -216,6 +225,11 @@ std::string schedule_constants(const Spec& spec) {
                           op.widest_window().pairing == Pairing::interleaved);
   all.flag("kHeadTeam", team == Team::head);
   all.flag("kTokenTeam", team == Team::token);
+  const auto joins_first = [&](const TensorSpec& tensor) {
+    return shares_section(op, op.tensors[0], tensor);
+  };
+  all.flag("kSmall", spec.knobs.small);
+  all.flag("kOneSection", spec.knobs.small && std::ranges::all_of(op.tensors, joins_first));
   all.flag("kKeepTable", spec.knobs.hints >= CacheHints::keep_table);
   all.flag("kStreamLoads", spec.knobs.hints >= CacheHints::stream_loads);
   all.flag("kStreamStores", spec.knobs.hints >= CacheHints::stream_both);

@@ -83,7 +83,8 @@ class NameReader {
 
   Knobs knobs() {
     return {number<std::uint8_t>(expect_prefix("h", "heads per thread such as h2")),
-            static_cast<CacheHints>(optional_choice(std::span(kHintNames).subspan(1)))};
+            static_cast<CacheHints>(optional_choice(std::span(kHintNames).subspan(1))),
+            take("small")};
   }
 
   [[noreturn]] void reject(std::string_view reason) const {
@@ -255,8 +256,9 @@ std::string name_of(const Operation& op) {
 
 std::string name_of(const Spec& spec) {
   const bool hinted = spec.knobs.hints != CacheHints::none;
-  return fmt::format("{}-h{}{}{}", name_of(spec.operation), spec.knobs.heads_per_thread,
-                     hinted ? "-" : "", hinted ? name_of(spec.knobs.hints) : "");
+  return fmt::format("{}-h{}{}{}{}", name_of(spec.operation), spec.knobs.heads_per_thread,
+                     hinted ? "-" : "", hinted ? name_of(spec.knobs.hints) : "",
+                     spec.knobs.small ? "-small" : "");
 }
 
 Operation parse_operation(std::string_view name) {

@@ -14,7 +14,8 @@ int run_of(const Operation& operation, const Channels& channels, int width) {
 }
 
 Lanes lanes_of(const Operation& operation, const Channels& channels) {
-  const bool alone = schedule_of(operation).team == Team::lane;
+  const Team team = schedule_of(operation).team;
+  const bool alone = team == Team::lane;
   const bool adjacent = channels.pairing == Pairing::interleaved;
   int widest = 0;
   unsigned windows = 0;
@@ -28,9 +29,10 @@ Lanes lanes_of(const Operation& operation, const Channels& channels) {
   // A team's threads also hold weights and sums. Eight values each leave registers for more heads,
   // but sixteen are better than to read a head twice.
   // A Hadamard transform shuffles every value for each doubling of the lanes, so it takes sixteen.
-  // So does a shift, whose channels may be single bytes.
-  const bool few_lanes =
-      operation.shift || (operation.has_hadamard() && operation.shared_norm() == NormScope::none);
+  // So do a shift, whose channels may be single bytes, and a dynamic scale, which each lane
+  // computes.
+  const bool few_lanes = operation.shift || (team == Team::head && operation.finds_scales()) ||
+                         (operation.has_hadamard() && operation.shared_norm() == NormScope::none);
   if (!alone && !few_lanes && widest <= 8 * kWarpSize && !adjacent)
     lanes.width = std::min(lanes.width, 4);
   if (!alone && (few_lanes || widest > lanes.width * kWarpSize) && windows % (2 * lanes.width) == 0)
@@ -43,6 +45,15 @@ Lanes lanes_of(const Operation& operation, const Channels& channels) {
   lanes.total = static_cast<int>((channels.head_dim + values - 1) >> shift);
   lanes.threads = alone ? lanes.total : std::min(lanes.total, kWarpSize);
   return lanes;
+}
+
+bool shares_section(const Operation& operation, const TensorSpec& first, const TensorSpec& second) {
+  // Shuffles and barriers need their threads in step, which tensors of different types are not.
+  // Blocks of whole tokens of different sizes would leave threads idle.
+  const Schedule schedule = schedule_of(operation);
+  if (schedule.walks || schedule.whole_tokens) return false;
+  return schedule.team == Team::lane ? first.channels == second.channels
+                                     : distinct_tensors(operation) == 1;
 }
 
 int parked_values(const Spec& spec) {

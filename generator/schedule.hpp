@@ -62,6 +62,10 @@ Lanes lanes_of(const Operation& operation, const Channels& channels);
 /// `Lanes::run`, for accesses of `width` channels.
 int run_of(const Operation& operation, const Channels& channels, int width);
 
+/// Whether tensors `first` and `second` share their blocks, given the same tokens. They then read
+/// each row of the table once.
+bool shares_section(const Operation& operation, const TensorSpec& first, const TensorSpec& second);
+
 /// The values that each thread of a walk keeps in shared memory: its weights, where they differ
 /// by head and are the same for all its jobs.
 int parked_values(const Spec& spec);

@@ -212,6 +212,8 @@ void validate(const Spec& spec) {
   }
   validate_hadamard(op);
   validate_whole_heads(op);
+  if (spec.knobs.small && !schedule_of(op).takes_any_heads_per_thread())
+    refuse("a norm across heads and the backward of a norm have no small variant");
   const int heads = spec.knobs.heads_per_thread;
   if (heads < 1 || heads > kMaxHeadsPerThread) {
     refuse("heads per thread is {}, but must be 1 to {}", heads, kMaxHeadsPerThread);

@@ -123,6 +123,8 @@ struct Operation {
 struct Knobs {
   std::uint8_t heads_per_thread = 1;
   CacheHints hints = CacheHints::none;
+  /// Leaves out what only large or unusual calls need, and so serves no others: see `Load::plain`.
+  bool small = false;
 
   bool operator==(const Knobs&) const = default;
 };

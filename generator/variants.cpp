@@ -8,63 +8,79 @@
 namespace ropejit {
 namespace {
 
-// Below this, a call is over before it fills the GPU, and latency is all that counts.
-constexpr std::int64_t kFewBytes = std::int64_t{4} << 20;
+// A thread first finds its work and its coefficients, which takes as many instructions as three or
+// four heads of that work. More heads per thread share this cost, and so keep a large call at the
+// pace of memory. But each head also adds to the time of one thread, which is all that a small call
+// takes. So the choice goes by a call's jobs: the threads that it would have at one head each.
 
-/// Coefficients that take long to find are better shared among more heads.
-bool has_costly_coefficients(const Operation& operation) {
-  const int entries = operation.table == TableKind::matrices || operation.per_channel ? 4 : 2;
-  const bool takes_sines =
-      operation.table == TableKind::frequencies || operation.table == TableKind::angles;
-  return takes_sines || entries * size_of(operation.table_dtype) >= 16 ||
-         operation.axis_order == AxisOrder::round_robin;
+struct Rule {
+  int small_jobs_log2;  ///< A call with no more jobs is small, and takes one head per thread.
+  int heads;            ///< Per thread, in all other calls.
+};
+
+Rule rule_for(const Operation& operation, const Lanes& lanes) {
+  const bool alone = schedule_of(operation).team == Team::lane;
+  const bool registers_to_spare = alone && operation.head_map == HeadMap::same;
+  const int values = lanes.parts * lanes.width;
+  const int bytes = values * size_of(operation.tensors[0].input);
+  // With only a pair or two in a lane, the work itself is next to nothing.
+  if (bytes < 16) return {14, registers_to_spare && lanes.width == 1 ? kMaxHeadsPerThread : 4};
+  // Sines, or an axis for each pair, double the cost that the heads share.
+  if (operation.table == TableKind::frequencies || operation.table == TableKind::angles ||
+      operation.axis_order == AxisOrder::round_robin)
+    return {15, bytes == 16 || registers_to_spare ? 4 : 2};
+  if (operation.finds_scales() || operation.has_hadamard())
+    return {15, operation.shared_norm() == NormScope::none ? 4 : 3};
+  if (!alone) return {16, bytes > 16 ? 2 : operation.head_vectors ? 4 : 3};
+  if (bytes == 16) return {15, lanes.parts == 1 ? 3 : 2};
+  // Four coefficients for each pair leave room for fewer threads, which must each load more.
+  const bool four_each = operation.per_channel || operation.table == TableKind::matrices;
+  return {17, four_each && values == 16 && registers_to_spare ? 3 : 2};
 }
 
-int heads_per_thread(const Operation& operation, const Load& load) {
+/// Where the order of a sum depends on the choice, which therefore must not change with the size.
+int fixed_heads_per_thread(const Operation& operation, std::int64_t heads) {
   const Schedule schedule = schedule_of(operation);
   const TensorSpec& first = operation.tensors[0];
   const Lanes lanes = lanes_of(operation, first.channels);
-  // A thread of a large call loads up to 64 bytes before it computes.
-  const int many = lanes.parts * lanes.width * size_of(first.input) >= 32 ? 2 : 4;
-  if (schedule.whole_tokens) {
-    // A bias doubles the totals that a walking thread keeps for each of its heads.
-    const bool crowded = schedule.walks && first.vectors[kernel::kBias];
-    const auto wanted = static_cast<std::uint8_t>(crowded ? 2 : many);
-    return load.heads > 1 && can_serve({operation, {wanted}}, load.heads) ? wanted : 1;
-  }
-  if (schedule.walks) return load.heads == 1 ? 1 : many;
-  if (load.bytes <= kFewBytes || load.heads == 1) return 1;
-  const bool registers_to_spare =
-      schedule.team == Team::lane && operation.head_map == HeadMap::same;
-  if (!registers_to_spare) return many;
-  // With one pair in a lane, finding the work takes more instructions than a few heads of it.
-  if (operation.width == 1 && load.heads >= kMaxHeadsPerThread) return kMaxHeadsPerThread;
-  return has_costly_coefficients(operation) ? 4 : many;
+  // A thread loads up to 64 bytes. A bias doubles the totals that it keeps for each of its heads.
+  const bool crowded = schedule.whole_tokens && schedule.walks && first.vectors[kernel::kBias];
+  const bool wide = lanes.parts * lanes.width * size_of(first.input) >= 32;
+  const std::uint8_t wanted = crowded || wide ? 2 : 4;
+  return heads > 1 && can_serve({operation, {wanted}}, heads) ? wanted : 1;
 }
 
 }  // namespace
 
 Knobs default_knobs(const Operation& operation, const Load& load) {
-  // Streaming hints would slow the kernel that reads the output next.
-  // A table that is kept crowds out what a walk prefetches, which costs up to a sixth.
-  const bool hinted = !schedule_of(operation).walks;
-  return {static_cast<std::uint8_t>(heads_per_thread(operation, load)),
-          hinted ? CacheHints::keep_table : CacheHints::none};
+  const Schedule schedule = schedule_of(operation);
+  // Streaming hints would slow the kernel that reads the output next. A table that is kept crowds
+  // out what a walk prefetches, which costs up to a sixth.
+  const CacheHints hints = schedule.walks ? CacheHints::none : CacheHints::keep_table;
+  if (!schedule.takes_any_heads_per_thread())
+    return {static_cast<std::uint8_t>(fixed_heads_per_thread(operation, load.heads)), hints};
+
+  const TensorSpec& first = operation.tensors[0];
+  const Lanes lanes = lanes_of(operation, first.channels);
+  const Rule rule = rule_for(operation, lanes);
+  const int job_bytes = lanes.parts * lanes.width * (size_of(first.input) + size_of(first.output));
+  if (load.bytes / job_bytes <= std::int64_t{1} << rule.small_jobs_log2)
+    return {1, hints, load.plain};
+  return {static_cast<std::uint8_t>(load.heads == 1 ? 1 : rule.heads), hints};
 }
 
 bool keeps_bits(const Spec& spec, const Load& load) {
-  return schedule_of(spec.operation).takes_any_heads_per_thread() ||
-         spec.knobs.heads_per_thread == heads_per_thread(spec.operation, load);
+  if (schedule_of(spec.operation).takes_any_heads_per_thread())
+    return load.plain || !spec.knobs.small;
+  return spec.knobs.heads_per_thread == fixed_heads_per_thread(spec.operation, load.heads);
 }
 
 std::vector<Spec> default_variants(const Operation& operation) {
   std::vector<Spec> variants;
-  for (const std::int64_t bytes : {std::int64_t{1} << 40, std::int64_t{1}}) {
+  for (const std::int64_t bytes : {std::int64_t{1} << kLargestSizeLog2, std::int64_t{1}}) {
     for (const std::int64_t heads : {8, 4, 512, 1}) {
-      const Spec spec{operation, default_knobs(operation, {bytes, heads})};
-      if (std::find(variants.begin(), variants.end(), spec) == variants.end()) {
-        variants.push_back(spec);
-      }
+      const Spec spec{operation, default_knobs(operation, {bytes, heads, true})};
+      if (std::ranges::count(variants, spec) == 0) variants.push_back(spec);
     }
   }
   return variants;

@@ -94,8 +94,15 @@ Launcher Experiment::usual_launcher() {
   return side_.tuner.launcher(problems_[0], plan_, gpu_, stream_.get());
 }
 
-Launcher Experiment::launcher(Knobs knobs, int block_size, bool dependent_launch) {
-  return {&side_.kernels.get({plan_.operation, knobs}, gpu_), block_size, dependent_launch};
+Launcher Experiment::launcher(Knobs knobs) {
+  return {&side_.kernels.get({plan_.operation, knobs}, gpu_)};
+}
+
+void Experiment::prepare(const std::vector<Knobs>& variants) {
+  std::vector<Spec> specs;
+  specs.reserve(variants.size());
+  for (const Knobs knobs : variants) specs.push_back({plan_.operation, knobs});
+  side_.kernels.load_all(specs, gpu_);
 }
 
 Results Experiment::run(const Launcher& launcher) {

@@ -27,8 +27,10 @@ class Experiment {
 
   /// What a call would use, tuning first if it would.
   Launcher usual_launcher();
-  /// Compiles if need be.
-  Launcher launcher(Knobs knobs, int block_size = kDefaultBlockSize, bool dependent_launch = true);
+  /// With the default settings. Compiles if need be.
+  Launcher launcher(Knobs knobs);
+  /// Compiles these variants side by side, so that `launcher` has them at once.
+  void prepare(const std::vector<Knobs>& variants);
 
   /// Runs once on fresh data and returns what was written.
   Results run(const Launcher& launcher);

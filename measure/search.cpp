@@ -1,6 +1,7 @@
 #include "measure/search.hpp"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "base/dtype.hpp"
@@ -15,12 +16,13 @@ constexpr int kFinalReplays = 21;
 constexpr std::size_t kFinalists = 4;
 
 SearchSpace filled_in(SearchSpace space, const Operation& operation, const Setting& standard) {
-  if (space.heads_per_thread.empty()) space.heads_per_thread = {1, 2, 4, kMaxHeadsPerThread};
+  if (space.heads_per_thread.empty()) space.heads_per_thread = {1, 2, 3, 4, kMaxHeadsPerThread};
   if (space.hints.empty()) {
     space.hints = {CacheHints::none, CacheHints::keep_table, CacheHints::stream_loads,
                    CacheHints::stream_both};
   }
   if (space.block_sizes.empty()) space.block_sizes = {kBlockSizes.begin(), kBlockSizes.end()};
+  if (!schedule_of(operation).takes_any_block_size()) space.block_sizes = {standard.block_size};
   // Hints whose effect on the next kernel cannot be measured are left alone.
   if (!has_reader(operation)) space.hints = {standard.knobs.hints};
   return space;
@@ -28,8 +30,8 @@ SearchSpace filled_in(SearchSpace space, const Operation& operation, const Setti
 
 class Search {
  public:
-  Search(Experiment& experiment, const std::function<bool()>& stop)
-      : experiment_(experiment), stop_(stop) {}
+  Search(Experiment& experiment, std::function<bool()> first_stop)
+      : stop(std::move(first_stop)), experiment_(experiment) {}
 
   /// False if even the default is wrong. The stored setting runs whatever the budget, or a short
   /// search could replace it by a worse one.
@@ -46,17 +48,20 @@ class Search {
   }
 
   /// Tries those that are new.
-  void attempt(const std::vector<Setting>& settings) {
+  void attempt(std::vector<Setting> settings) {
+    const Plan& plan = experiment_.plan();
+    std::erase_if(settings, [&](const Setting& setting) {
+      return !keeps_bits({plan.operation, setting.knobs}, plan.regime.load());
+    });
     std::vector<std::size_t> round;
-    for (const Setting& setting : settings) {
-      const Plan& plan = experiment_.plan();
-      if (find(setting) != nullptr ||
-          !keeps_bits({plan.operation, setting.knobs}, plan.regime.load()))
-        continue;
-      if (stop_()) {
+    for (std::size_t i = 0; i < settings.size(); ++i) {
+      const Setting& setting = settings[i];
+      if (find(setting) != nullptr) continue;
+      if (stop()) {
         result.complete = false;
         break;
       }
+      if (round.empty()) compile_ahead(std::span(settings).subspan(i));
       if (admit(setting)) round.push_back(result.candidates.size() - 1);
       if (round.size() == kCandidatesPerRound) time(std::exchange(round, {}), kRoundReplays);
     }
@@ -104,8 +109,18 @@ class Search {
   }
 
   SearchResult result;
+  std::function<bool()> stop;
 
  private:
+  /// The kernels of the next round, side by side.
+  void compile_ahead(std::span<const Setting> settings) {
+    std::vector<Knobs> variants;
+    for (const Setting& setting : settings.first(std::min(settings.size(), kCandidatesPerRound))) {
+      if (std::ranges::count(variants, setting.knobs) == 0) variants.push_back(setting.knobs);
+    }
+    experiment_.prepare(variants);
+  }
+
   [[nodiscard]] const Candidate* find(const Setting& setting) const {
     for (const Candidate& candidate : result.candidates) {
       if (candidate.setting == setting) return &candidate;
@@ -163,7 +178,6 @@ class Search {
   }
 
   Experiment& experiment_;
-  const std::function<bool()>& stop_;
   Results expected_;
 };
 
@@ -188,20 +202,18 @@ bool has_reader(const Operation& operation) {
 }
 
 Launcher launcher_of(Experiment& experiment, const Setting& setting) {
-  Launcher launcher =
-      experiment.launcher(setting.knobs, setting.block_size, setting.dependent_launch);
-  launcher.lookahead = setting.lookahead;
-  return launcher;
+  return {experiment.launcher(setting.knobs).kernel, setting.block_size, setting.dependent_launch,
+          setting.lookahead};
 }
 
-SearchResult search(Experiment& experiment, SearchSpace space, const std::function<bool()>& stop) {
+SearchResult search(Experiment& experiment, SearchSpace space, const SearchLimits& limits) {
   const Plan& plan = experiment.plan();
-  const Setting standard{default_knobs(plan.operation, plan.regime.load())};
+  const Setting standard{default_spec(plan).knobs};
   space = filled_in(std::move(space), plan.operation, standard);
   const Launcher usual = experiment.usual_launcher();
   const Setting stored{usual.kernel->spec.knobs, usual.block_size, usual.dependent_launch,
                        usual.lookahead};
-  Search search(experiment, stop);
+  Search search(experiment, limits.must_stop);
   if (!search.start(standard, stored)) return search.result;
 
   // One knob at a time finds most of the gain early. The whole grid follows if there is time.
@@ -209,17 +221,27 @@ SearchResult search(Experiment& experiment, SearchSpace space, const std::functi
     setting.knobs.heads_per_thread = static_cast<std::uint8_t>(heads);
   });
   search.vary(space.block_sizes, [](Setting& setting, int size) { setting.block_size = size; });
+  const auto vary_lookahead = [&] {
+    search.vary(std::vector(kLookaheads.begin(), kLookaheads.end()),
+                [](Setting& setting, int lookahead) { setting.lookahead = lookahead; });
+  };
+  // A walk's heads and block size are fixed, so this is its first step.
+  if (schedule_of(plan.operation).walks) vary_lookahead();
+  search.stop = [&] { return limits.must_stop() || limits.has_had_its_share(); };
   search.vary(space.hints, [](Setting& setting, CacheHints hints) { setting.knobs.hints = hints; });
-  search.vary(std::vector(kLookaheads.begin(), kLookaheads.end()),
-              [](Setting& setting, int lookahead) { setting.lookahead = lookahead; });
+  vary_lookahead();
   if (usual.kernel->overlap == Overlap::anywhere) {
     search.vary(std::vector{false},
                 [](Setting& setting, bool on) { setting.dependent_launch = on; });
   }
   search.attempt(all_settings(space));
   search.decide();
-  search.result.changes_record = search.result.winner != 0 || search.loses(stored);
-  return search.result;
+
+  SearchResult& result = search.result;
+  result.decided = result.complete || result.candidates.size() > 1;
+  result.changes_record =
+      result.decided && (result.winner != 0 || stored == standard || search.loses(stored));
+  return result;
 }
 
 }  // namespace ropejit

@@ -45,16 +45,25 @@ struct SearchResult {
   std::vector<Candidate> candidates;  ///< The default comes first.
   std::size_t winner = 0;             ///< The default, unless another is clearly faster.
   bool complete = true;               ///< False where it was stopped.
-  /// The winner has to be stored: it is not the default, or a stored setting is now the worse one.
+  /// False where it was stopped before it timed anything beside the default, so that nothing won.
+  bool decided = true;
+  /// The winner is to be stored. An earlier winner stays unless it is now clearly the slower one.
   bool changes_record = false;
+};
+
+/// Each is asked before the next candidate is tried.
+struct SearchLimits {
+  std::function<bool()> must_stop;
+  /// Ends a search only after its first steps, which find most of the gain.
+  std::function<bool()> has_had_its_share;
 };
 
 /// Whether `Experiment::time_with_reader` can read this operation's outputs.
 bool has_reader(const Operation& operation);
 
-/// Checks and times settings, the most promising first, until `stop` says so. The default is held
+/// Checks and times settings, the most promising first, within the limits. The default is held
 /// against fp64, and all others against its bits. Nothing is stored.
-SearchResult search(Experiment& experiment, SearchSpace space, const std::function<bool()>& stop);
+SearchResult search(Experiment& experiment, SearchSpace space, const SearchLimits& limits);
 
 Launcher launcher_of(Experiment& experiment, const Setting& setting);
 

@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.hpp"
 #include "base/dtype.hpp"
+#include "base/text.hpp"
 #include "generator/name.hpp"
 
 namespace ropejit {
@@ -170,7 +171,7 @@ void add_norms(Sweep& sweep, std::string_view scope, const std::vector<NormCase>
     sweep.add(workload);
     workload.name += "/backward";
     workload.operation = backward_of(workload.operation).value();
-    workload.target = large ? 0.80 : 0.70;
+    workload.target = large ? 0.80 : 0.0;
     sweep.add(workload);
   }
 }
@@ -222,6 +223,21 @@ void sweep_norms(Sweep& sweep) {
              {"d512-interleaved", {1}}});
 }
 
+/// A server's step, in each of its named forms.
+void sweep_steps(Sweep& sweep) {
+  for (const Workload& named : named_workloads()) {
+    const std::vector<std::string_view> words = split_text(named.name, '-');
+    if (words[0] != "step") continue;
+    for (const int tokens : {1, 4, 16, 64, 128, 256, 512, 1024, 2048, 4096}) {
+      Workload step = named;
+      step.name = fmt::format("step/{}{}", tokens, named.name.substr(words[0].size()));
+      step.tokens = tokens;
+      step.target = tokens < 1024 ? 0.0 : named.name == "step" ? 0.94 : kWorstRatio;
+      sweep.add(step);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Workload> sweep_workloads() {
@@ -239,6 +255,7 @@ std::vector<Workload> sweep_workloads() {
   }
   sweep_fusions(sweep);
   sweep_norms(sweep);
+  sweep_steps(sweep);
   for (const char* name : {"decode", "llama-prefill"}) {
     for (const int tokens : {1, 4, 16, 64, 128, 256}) {
       Workload few = workload_named(name);

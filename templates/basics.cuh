@@ -17,3 +17,11 @@ DEVICE i64 settled(i64 value) {
 #endif
   return value;
 }
+
+DEVICE char* settled(char* address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}

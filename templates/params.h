@@ -7,6 +7,7 @@ using i64 = long long;
 using u64 = unsigned long long;
 
 constexpr int kTensorPlaces = 6, kUsualPlaces = 4, kAxisPlaces = 4, kInlineSamples = 8;
+constexpr u32 kStartPieceBytes = 16384;
 enum Vector { kWeight, kBias, kVectors };  // What a tensor may bring, by channel.
 
 // Divides n < 2^31: shift = ceil(log2(value)), multiplier = 2^32 * (2^shift - value) / value + 1.
@@ -75,7 +76,8 @@ struct CheckParams {
 };
 
 struct Params {
-  u32 first_block[kTensorPlaces], first_sample;
+  const char* start;  // Of the first input. Each of the first blocks prefetches a piece of it.
+  u32 start_pieces, first_block[kTensorPlaces], first_sample;
   u32 check_blocks, early_trigger;  // The last blocks only check. Both may be 0.
   float epsilon, weight_offset;
   TableParams table;

@@ -44,4 +44,5 @@ constexpr int kWidth = 8, kParts = 2, kRun = 8, kHeads = 2, kMaxBlockSize = 512;
 constexpr int kMinBlocks = 0, kSums = 2, kParkedValues = 0;
 constexpr bool kMixedTensors = false, kNarrowAccesses = true, kNarrowOutputs = true;
 constexpr bool kLaneTeam = false, kHeadTeam = true, kTokenTeam = false;
+constexpr bool kSmall = false, kOneSection = false;
 constexpr bool kKeepTable = true, kStreamLoads = false, kStreamStores = false;

@@ -35,10 +35,11 @@ DEVICE auto addresses(const Job<T>& job, const ViewParams& view, u32 fan) {
              part * gap;
     };
   } else {
-    char* const start = view.data + settled(row + job.head * fan * view.head);
     const i64 next = view.head, step = settled(job.tensor.groups * fan * next);
-    return [=](int j, int part, u32 member) {
-      return start + (j * step + member * next) + part * gap;
-    };
+    char* heads[kHeads] = {settled(view.data + (row + job.head * fan * next))};
+    UNROLL(j, kHeads - 1) heads[j + 1] = settled(heads[j] + step);
+    // Unless this sum is settled too, NVRTC may split a wide store into words.
+    return
+        [=](int j, int part, u32 member) { return settled(heads[j] + member * next + part * gap); };
   }
 }

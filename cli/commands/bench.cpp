@@ -145,7 +145,8 @@ Json measure_reader(Engine& engine, const Workload& workload, int device) {
   const Knobs knobs = usual.kernel->spec.knobs;
   const Verdict verdict = experiment.verify(usual);
   Launcher unhinted = usual;
-  unhinted.kernel = experiment.launcher({knobs.heads_per_thread, CacheHints::none}).kernel;
+  unhinted.kernel =
+      experiment.launcher({knobs.heads_per_thread, CacheHints::none, knobs.small}).kernel;
   const std::vector<Timing> timings = experiment.time_with_reader({usual, unhinted});
   Json row{{"kernel", name_of(usual.kernel->spec)},
            {"hints", name_of(knobs.hints)},

@@ -50,7 +50,8 @@ void compile_and_tune(Engine& engine, const Workload& workload, int device) {
   Experiment experiment(engine, workload, device);
   const Plan& plan = experiment.plan();
   const Stopwatch compiling;
-  const Launcher untuned = experiment.launcher(default_knobs(plan.operation, plan.regime.load()));
+  engine.gpu_side().kernels.load_all(default_variants(plan.operation), experiment.gpu());
+  const Launcher untuned = experiment.launcher(default_spec(plan).knobs);
   const double compile_ms = compiling.milliseconds();
   const Stopwatch tuning;
   const Launcher tuned = experiment.usual_launcher();
@@ -58,7 +59,7 @@ void compile_and_tune(Engine& engine, const Workload& workload, int device) {
   print_step("Kernel", "{}", name_of(untuned.kernel->spec));
   print_step("Cold compile", "{:.0f} ms on an empty cache", compile_ms);
   print_step("Block size", "{} threads, {}", tuned.block_size,
-             engine.statistics().tunings == 0 ? "the default: tuning failed"
+             engine.statistics().tunings == 0 ? "the default, not tuned"
                                               : fmt::format("tuned in {:.0f} ms", tuning_ms));
 }
 

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <numeric>
+
 #include "base/fail.hpp"
 #include "base/log.hpp"
 #include "cli/commands.hpp"
@@ -42,6 +44,7 @@ Json candidate_row(const Workload& workload, const Experiment& experiment,
           {"kernel", name_of(Spec{op, setting.knobs})},
           {"heads_per_thread", setting.knobs.heads_per_thread},
           {"hints", name_of(setting.knobs.hints)},
+          {"small", setting.knobs.small},
           {"block_size", setting.block_size},
           {"dependent_launch", setting.dependent_launch},
           {"lookahead", setting.lookahead},
@@ -49,7 +52,7 @@ Json candidate_row(const Workload& workload, const Experiment& experiment,
           {"spread", if_timed(candidate.time.spread)},
           {"copy_ratio", if_timed(candidate.copy.microseconds / candidate.time.microseconds)},
           {"default", index == 0},
-          {"winner", timed && index == result.winner},
+          {"winner", timed && result.decided && index == result.winner},
           {"status", kOutcomeWords[static_cast<std::size_t>(candidate.outcome)]}};
 }
 
@@ -62,7 +65,7 @@ class Tuning {
         device_(device_of(arguments)),
         style_(style_of(arguments)) {}
 
-  void run(const Workload& workload, const std::function<bool()>& stop) {
+  void run(const Workload& workload, const SearchLimits& limits) {
     Experiment experiment(engine_, workload, device_);
     if (experiment.plan().operation != workload.operation) {
       refuse("these tensors take another kernel, {}; change --heads or --layout",
@@ -70,10 +73,12 @@ class Tuning {
     }
     if (!space_.heads_per_thread.empty() &&
         !schedule_of(workload.operation).takes_any_heads_per_thread()) {
-      log_line("{} keeps its heads per thread: others would change its bits", workload.name);
+      log_line("{} keeps its heads per thread, since another count would change its results",
+               workload.name);
     }
-    const SearchResult result = search(experiment, space_, stop);
+    const SearchResult result = search(experiment, space_, limits);
     show_progress("");
+    if (!result.decided) skipped.push_back(&workload);
     report(workload, experiment, result);
     if (!result.complete) ++cut_short;
     if (!result.changes_record) return;
@@ -87,6 +92,7 @@ class Tuning {
     return {style_,
             {{"heads_per_thread", "heads/thread", 0},
              {"hints", "hints"},
+             {"small", "small"},
              {"block_size", "block", 0},
              {"dependent_launch", "dependent"},
              {"lookahead", "ahead (%)"},
@@ -98,6 +104,7 @@ class Tuning {
   }
 
   Json rows = Json::array();
+  std::vector<const Workload*> skipped;  ///< Cases in which no two settings were compared.
   std::size_t stored = 0, cut_short = 0;
   bool failed = false;
 
@@ -128,6 +135,25 @@ class Tuning {
   Style style_;
 };
 
+/// What a case costs to check and time: mostly its bytes, but never nothing.
+double cost_of(const Workload& workload) {
+  constexpr double kLeastElements = 4e6;
+  const double heads = std::reduce(workload.heads.begin(), workload.heads.end(), 0.0);
+  return kLeastElements + heads * static_cast<double>(workload.batch * workload.tokens) *
+                              workload.operation.tensors[0].channels.head_dim;
+}
+
+/// A row for each subject, with the token counts that it lacks.
+Json skipped_rows(const std::vector<const Workload*>& cases) {
+  Json rows = Json::array();
+  for (const Workload* workload : cases) {
+    if (rows.empty() || rows.back()["workload"] != workload->name)
+      rows.push_back({{"workload", workload->name}, {"tokens", Json::array()}});
+    rows.back()["tokens"].push_back(workload->tokens);
+  }
+  return rows;
+}
+
 int run_tune(const Arguments& arguments) {
   const Stopwatch watch;
   const double budget_ms =
@@ -141,16 +167,22 @@ int run_tune(const Arguments& arguments) {
   Json document = machine_report(engine, device_of(arguments));
 
   catch_interrupts();
-  std::size_t done = 0;
-  for (; done < cases.size() && !interrupted(); ++done) {
-    const Workload& workload = cases[done];
+  const auto must_stop = [&] { return interrupted() || watch.milliseconds() >= budget_ms; };
+  double cost_left = 0.0;
+  for (const Workload& workload : cases) cost_left += cost_of(workload);
+  for (std::size_t i = 0; i < cases.size(); ++i) {
+    const Workload& workload = cases[i];
+    if (interrupted() || (i > 0 && must_stop())) {
+      tuning.skipped.push_back(&workload);
+      continue;
+    }
     const double now = watch.milliseconds();
-    if (done > 0 && now >= budget_ms) break;
-    const double deadline = now + (budget_ms - now) / static_cast<double>(cases.size() - done);
-    show_progress(fmt::format("[{}/{}] {} tokens of {}", done + 1, cases.size(), workload.tokens,
+    const double deadline = now + (budget_ms - now) * cost_of(workload) / cost_left;
+    cost_left -= cost_of(workload);
+    show_progress(fmt::format("[{}/{}] {} tokens of {}", i + 1, cases.size(), workload.tokens,
                               workload.name));
     try {
-      tuning.run(workload, [&] { return interrupted() || watch.milliseconds() >= deadline; });
+      tuning.run(workload, {must_stop, [&] { return watch.milliseconds() >= deadline; }});
     } catch (const std::exception& error) {
       show_progress("");
       log_line("{} at {}: {}", workload.name, counted(workload.tokens, "token"), error.what());
@@ -158,15 +190,24 @@ int run_tune(const Arguments& arguments) {
     }
   }
 
-  const bool complete = done == cases.size() && tuning.cut_short == 0;
+  const bool complete = tuning.skipped.empty() && tuning.cut_short == 0;
+  const Json skipped = skipped_rows(tuning.skipped);
   if (style_of(arguments) != Style::text) {
     Table table = tuning.table();
     table.add_all(tuning.rows);
-    document.update({{"command", "tune"}, {"complete", complete}, {"stored", tuning.stored}});
+    document.update({{"command", "tune"},
+                     {"complete", complete},
+                     {"stored", tuning.stored},
+                     {"skipped", skipped}});
     table.finish(document);
   }
-  log_line("{} of {} in {:.1f} s; {} stored in {}", done, counted(cases.size(), "case"),
-           watch.milliseconds() / 1000, counted(tuning.stored, "winner"), directory.string());
+  for (const Json& row : skipped) {
+    log_line("skipped: {} with --tokens {}", row["workload"].get<std::string>(),
+             fmt::join(row["tokens"].get<std::vector<std::int64_t>>(), ","));
+  }
+  log_line("{} of {} in {:.1f} s; {} stored in {}", cases.size() - tuning.skipped.size(),
+           counted(cases.size(), "case"), watch.milliseconds() / 1000,
+           counted(tuning.stored, "winner"), directory.string());
   if (!complete && !interrupted()) log_line("a larger --budget would try more");
   return tuning.failed ? kFailure : kSuccess;
 }
@@ -181,9 +222,10 @@ Command tune_command() {
       .most_operands = kAnyNumber,
       .about =
           "Checks and times candidates for a workload, a model or a kernel, at each token\n"
-          "count. One that is clearly faster than the default is stored, and the runtime\n"
-          "uses it from then on. Ctrl-C keeps what is finished. The knob options take the\n"
-          "lists of values to try.",
+          "count. The winner is stored, and the runtime uses it from then on. The default\n"
+          "wins unless another is clearly faster. All sizes share the budget, and the calls\n"
+          "that a model is known to make come first. Ctrl-C keeps what is finished. The knob\n"
+          "options take the lists of values to try.",
       .examples =
           "rope-jit tune wan-causal --budget 20s\n"
           "rope-jit tune --model config.json --tokens 1..8192 --budget 5m --json > sweep.json\n"

@@ -75,6 +75,7 @@ struct Gpu {
   std::string name;
   int arch;  ///< 90 for compute capability 9.0.
   int multiprocessors;
+  int l2_bytes;
   bool memory_pools;       ///< Some virtual GPUs have none.
   bool reads_host_memory;  ///< Any of it, as on Grace Hopper.
 };

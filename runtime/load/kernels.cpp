@@ -1,6 +1,9 @@
 #include "runtime/load/kernels.hpp"
 
+#include <future>
+
 #include "base/fail.hpp"
+#include "base/log.hpp"
 #include "generator/generate.hpp"
 #include "generator/name.hpp"
 #include "generator/schedule.hpp"
@@ -38,6 +41,25 @@ const Kernel& Kernels::get(const Spec& spec, const Gpu& gpu) {
   const std::lock_guard lock(slot.mutex);
   if (!slot.kernel) slot.kernel = obtain(spec, gpu);
   return *slot.kernel;
+}
+
+void Kernels::load_all(const std::vector<Spec>& specs, const Gpu& gpu) {
+  CUcontext context = nullptr;  // It need not be the GPU's primary one.
+  driver_.current_context(&context);
+  const auto load_one = [&](const Spec& spec) {
+    try {
+      driver_.check(driver_.push_context(context), "share a context with another thread");
+      const Owned<CUcontext> pushed(context, [&](CUcontext own) { driver_.pop_context(&own); });
+      get(spec, gpu);
+    } catch (const Error& error) {
+      if (options_.log) log_line("not loaded ahead: {}", error.what());
+    }
+  };
+  // Where the system allows no new thread, std::async leaves its task to this one.
+  std::vector<std::future<void>> tasks;
+  tasks.reserve(specs.size());
+  for (const Spec& spec : specs) tasks.push_back(std::async(load_one, spec));
+  for (std::future<void>& task : tasks) task.get();
 }
 
 Kernel Kernels::obtain(const Spec& spec, const Gpu& gpu) {

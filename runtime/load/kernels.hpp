@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/cuda/driver.hpp"
 #include "runtime/load/builder.hpp"
@@ -32,6 +33,10 @@ class Kernels {
   /// From memory, else a cache, else NVRTC. `gpu` must be current. Threads that want the same
   /// kernel wait for one compile, and others do not wait.
   const Kernel& get(const Spec& spec, const Gpu& gpu);
+
+  /// Does `get` for each, side by side, and returns when all are done. A kernel that fails is left
+  /// out, and its error is for the call that needs it.
+  void load_all(const std::vector<Spec>& specs, const Gpu& gpu);
 
  private:
   struct Slot {

@@ -1,6 +1,7 @@
 #include "runtime/plan/geometry.hpp"
 
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "base/arithmetic.hpp"
@@ -26,15 +27,39 @@ bool touches_window_only(const Problem& problem, const Plan& plan) {
          });
 }
 
-/// Tensors side by side read each row of the table once. But shuffles and barriers need their
-/// threads in step, which tensors of different types are not, and blocks of whole tokens of
-/// different sizes would leave threads idle.
-bool shares_section(const Operation& operation, const Task& leader, const Task& next) {
-  const Schedule schedule = schedule_of(operation);
-  if (schedule.walks || schedule.whole_tokens || leader.input.tokens != next.input.tokens)
-    return false;
-  return schedule.team == Team::lane ? leader.spec.channels == next.spec.channels
-                                     : distinct_tensors(operation) == 1;
+/// The bytes from the start of the first input that the call reads without a gap. The other tensors
+/// may lie between its tokens, as k and v do in a fused QKV.
+std::int64_t dense_bytes(const Problem& problem, MemoryOrder order) {
+  constexpr std::int64_t kWidestGap = 64 << 10;  // Less than a page, so that it is mapped.
+  const View& view = problem.tasks[0].input;
+  const std::int64_t head = problem.tasks[0].head_dim() * size_of(view.dtype);
+  if (view.channel_stride != size_of(view.dtype) || view.group_size != 0) return 0;
+  std::int64_t others = 0;
+  for (const Task& task : std::span(problem.tasks.begin() + 1, problem.tasks.end()))
+    others += task.input.heads * task.head_dim() * size_of(task.input.dtype);
+  std::array steps{std::pair{view.heads, view.head_stride},
+                   std::pair{view.tokens, view.token_stride},
+                   std::pair{view.batch, view.batch_stride}};
+  if (order == MemoryOrder::sbhd) std::swap(steps[1], steps[2]);
+  std::int64_t bytes = head;
+  for (const auto& [count, stride] : steps) {
+    if (count > 1 && (stride < bytes || stride - bytes > std::min(others, kWidestGap))) break;
+    bytes += (count - 1) * stride;
+  }
+  return bytes;
+}
+
+/// No earlier thread prefetches for the first blocks, and they take half a microsecond to find
+/// their work. So each multiprocessor begins by prefetching a piece of what they will read.
+void prefetch_start(const Problem& problem, const Plan& plan, int multiprocessors,
+                    kernel::Params& params) {
+  params.start = problem.tasks[0].input.data;
+  const bool wanted = reinterpret_cast<std::uintptr_t>(params.start) % 16 == 0 &&
+                      problem.tasks[0].rows() * working_heads(problem.tasks[0]) != 0 &&
+                      !touches_window_only(problem, plan);
+  const std::int64_t bytes = wanted ? dense_bytes(problem, plan.regime.order) : 0;
+  params.start_pieces =
+      to_u32(std::min<std::int64_t>(bytes / kernel::kStartPieceBytes, multiprocessors));
 }
 
 /// Returns the slots that a token of the tensor takes.
@@ -84,6 +109,8 @@ std::int64_t deal_threads(const Problem& problem, const Plan& plan, Knobs knobs,
   const Team team = schedule_of(plan.operation).team;
   const bool window_only = touches_window_only(problem, plan);
   const bool whole_tokens = schedule_of(plan.operation).whole_tokens;
+  // A small kernel takes tokens in one order, and prefetches nothing for later threads.
+  const MemoryOrder order = knobs.small ? MemoryOrder::bshd : plan.regime.order;
   std::int64_t most_tokens = kMaxTokens;
   launch.lengths = {};
   launch.block_size = dealing.block_size;
@@ -100,8 +127,8 @@ std::int64_t deal_threads(const Problem& problem, const Plan& plan, Knobs knobs,
       section.first_group[i] = groups;
       groups += deal_groups({plan.operation, knobs}, lanes, launch.params.tensors[i]);
       token_bytes += input.heads * leader.head_dim() * size_of(input.dtype);
-    } while (++i < problem.tasks.size() &&
-             shares_section(plan.operation, leader, problem.tasks[i]));
+    } while (++i < problem.tasks.size() && problem.tasks[i].input.tokens == leader.input.tokens &&
+             shares_section(plan.operation, leader.spec, problem.tasks[i].spec));
 
     const kernel::u32 threads = team == Team::token ? kernel::kTokenSlotThreads
                                 : window_only       ? lanes.rotary
@@ -111,18 +138,20 @@ std::int64_t deal_threads(const Problem& problem, const Plan& plan, Knobs knobs,
     section.groups = make_divisor(groups);
     section.slots = team == Team::head ? launch.block_size / kWarpSize * (kWarpSize / threads) : 0;
     const std::int64_t token_threads = std::int64_t{section.groups.value} * threads;
-    const bool tiled = plan.regime.order == MemoryOrder::bhsd && !whole_tokens &&
+    const bool tiled = order == MemoryOrder::bhsd && !whole_tokens &&
                        (token_threads << kTileShift) <= max_threads / 2;
     section.tile_shift = tiled ? kTileShift : 0;
-    section.batch_is_inner = plan.regime.order == MemoryOrder::sbhd ? 1 : 0;
+    section.batch_is_inner = order == MemoryOrder::sbhd ? 1 : 0;
     // A prefetch brings whole lines, with the channels around the window.
-    const std::int64_t window =
-        window_only ? 0 : kBytesAhead * dealing.multiprocessors * dealing.lookahead / 100;
+    const std::int64_t window = window_only || knobs.small ? 0
+                                                           : kBytesAhead * dealing.multiprocessors *
+                                                                 dealing.lookahead / 100;
     look_ahead(leader, window / std::max<std::int64_t>(token_bytes, 1), section);
     if (leader.rows() * token_threads > max_threads) {
       most_tokens = std::clamp<std::int64_t>(max_threads / token_threads, 1, most_tokens);
     }
   }
+  prefetch_start(problem, plan, dealing.multiprocessors, launch.params);
   if (whole_tokens) seat_tokens(launch);
   return most_tokens;
 }

@@ -19,16 +19,17 @@ Launches::Launches(const Problem& problem, const Plan& plan, Knobs knobs, const 
   launch_.params.early_trigger = launch_.walk.early_trigger = 0;
   if (launch_.params.positions.grid_per_sample != 0) samples_per_launch_ = kernel::kInlineSamples;
   tokens_per_launch_ = deal_threads(problem, plan, knobs, dealing, launch_);
-  if (schedule_.walks) prepare_walk(problem, {plan.operation, knobs}, launch_);
+  if (!schedule_.walks) return;
+  const Spec spec{plan.operation, knobs};
+  prepare_walk(problem, spec, launch_);
+  most_walking_blocks_ = dealing.multiprocessors * useful_blocks(spec, launch_);
 }
 
 void Launches::share_out(std::int64_t resident_blocks) {
   // The first launch is the largest, and later ones keep its blocks and rows of the workspace.
   deal_tokens(std::min(samples_per_launch_, problem_.batch), 0);
-  share_blocks(problem_, resident_blocks, launch_);
-  // In quarters of the way to a block's next job.
-  const int quarters = schedule_.team == Team::token ? 3 : 2;
-  look_ahead_of_walk(problem_, lookahead_ * quarters / 4, launch_);
+  share_blocks(problem_, std::min(resident_blocks, most_walking_blocks_), launch_);
+  look_ahead_of_walk(problem_, schedule_.team, lookahead_, launch_);
 }
 
 std::int64_t Launches::visited(std::int64_t tokens) const {

@@ -47,6 +47,7 @@ class Launches {
   const Problem& problem_;
   Schedule schedule_;
   int lookahead_;
+  std::int64_t most_walking_blocks_ = 0;
   Launch launch_;
   std::int64_t samples_per_launch_, tokens_per_launch_ = 0;
   std::int64_t next_sample_ = 0, samples_ = 0, next_token_ = 0;

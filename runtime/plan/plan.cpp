@@ -98,6 +98,13 @@ MemoryOrder memory_order(const View& view) {
   return batch_inner ? MemoryOrder::sbhd : MemoryOrder::bshd;
 }
 
+bool is_plain(const Problem& problem) {
+  const Placement& placement = problem.placement;
+  const auto has_all_tokens = [&](const Task& task) { return task.input.tokens == problem.tokens; };
+  return placement.shard.context_size == 1 && placement.range.begin == 0 &&
+         placement.range.end >= kMaxTokens && std::ranges::all_of(problem.tasks, has_all_tokens);
+}
+
 std::uint8_t floor_log2(std::int64_t value) {
   return static_cast<std::uint8_t>(std::bit_width(static_cast<std::uint64_t>(value) | 1U) - 1);
 }
@@ -135,6 +142,7 @@ Plan make_plan(const Problem& problem) {
   choose_table(problem.table, operation);
   plan.regime.heads_log2 = floor_log2(
       schedule_of(operation).whole_tokens ? 2 * heads - 1 : std::min<std::int64_t>(heads, 8));
+  plan.regime.plain = is_plain(problem);
   plan.regime.size_log2 = floor_log2(moved_bytes(problem));
   return plan;
 }

@@ -21,8 +21,9 @@ struct Regime {
   /// tokens, where it limits the kernels that can serve, rounded up.
   std::uint8_t heads_log2 = 0;
   std::uint8_t size_log2 = 0;  ///< Of the bytes read plus written.
+  bool plain = false;          ///< As `Load` has it. Tuning records do not tell this apart.
 
-  [[nodiscard]] Load load() const { return {std::int64_t{1} << size_log2, 1 << heads_log2}; }
+  [[nodiscard]] Load load() const { return {std::int64_t{1} << size_log2, 1 << heads_log2, plain}; }
   /// All but the size, such as "bshd-in_place-8_heads".
   [[nodiscard]] std::string layout_class() const;
 
@@ -37,6 +38,11 @@ struct Plan {
 };
 
 Plan make_plan(const Problem& problem);
+
+/// The kernel that a plan runs unless a tuning record names another.
+inline Spec default_spec(const Plan& plan) {
+  return {plan.operation, default_knobs(plan.operation, plan.regime.load())};
+}
 
 /// The heads that threads work on: of input and output the fewer, and none for a copy in place.
 inline std::int64_t working_heads(const Task& task) {

@@ -8,9 +8,11 @@
 namespace ropejit {
 
 inline constexpr std::int64_t kScratchBytes = std::int64_t{192} << 20;
+/// A call that moves no more leaves room for its table and workspace, so its trials are as large.
+inline constexpr std::int64_t kWholeTrialBytes = kScratchBytes / 4 * 3;
 
-/// Stand-ins for a problem on capped scratch memory: the same heads, types and order in memory,
-/// fewer tokens if need be, and no pointer to anything of the caller's.
+/// Stand-ins for a problem on capped scratch memory: the same heads, types, weights and order in
+/// memory, fewer tokens if need be, and no pointer to anything of the caller's.
 class Rehearsal {
  public:
   /// Throws `Error` where the memory cannot be had.

@@ -1,8 +1,9 @@
 #include "runtime/tune/tuner.hpp"
 
+#include <algorithm>
+
 #include "base/fail.hpp"
 #include "base/log.hpp"
-#include "generator/generate.hpp"
 #include "generator/name.hpp"
 #include "runtime/cuda/kernel_chain.hpp"
 #include "runtime/cuda/timer.hpp"
@@ -13,7 +14,7 @@ namespace ropejit {
 namespace {
 
 // With the largest stand-ins, about 10 ms on an H100.
-constexpr int kTrialSteps = 6;
+constexpr int kTrialSteps = 4;
 constexpr int kTrialReplays = 5;
 constexpr int kMostLookahead = 1000;
 
@@ -33,24 +34,43 @@ cache::TuningRecord record_of(const Plan& plan, const Gpu& gpu, const Launcher& 
   return record;
 }
 
-/// The default comes first. Each differs from it in one setting.
-std::vector<Launcher> contenders(const Kernel& kernel, std::int64_t bytes) {
-  const Schedule schedule = schedule_of(kernel.spec.operation);
-  if (schedule.walks && bytes > kScratchBytes) {
-    // A far prefetch can win on the short stand-ins, and cost a long walk a tenth. So its default
-    // is half way to the next job, which for a token's team is the short distance.
-    const Launcher usual{&kernel}, nearer{.kernel = &kernel, .lookahead = kShortLookahead};
-    return schedule.team == Team::token ? std::vector{nearer, usual} : std::vector{usual, nearer};
+/// The kernel that a record names, if the record is one that `plan` can follow with the same bits.
+std::optional<Spec> spec_of(const cache::TuningRecord& record, const Plan& plan) {
+  const int block_size = record.block_size;
+  if (block_size < kWarpSize || block_size > kMaxBlockSize || block_size % kWarpSize != 0)
+    return std::nullopt;
+  if (block_size != kDefaultBlockSize && !schedule_of(plan.operation).takes_any_block_size())
+    return std::nullopt;
+  if (record.lookahead < 0 || record.lookahead > kMostLookahead) return std::nullopt;
+  try {
+    const Spec spec = parse_spec(record.kernel);
+    if (spec.operation == plan.operation && keeps_bits(spec, plan.regime.load())) return spec;
+    return std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
   }
-  std::vector<Launcher> all{{&kernel}};
-  const bool any_block_size = schedule.takes_any_block_size();
+}
+
+/// A small call is mostly latency, which no launch setting changes. And trials mislead unless they
+/// resemble the call: they scatter no rows as a shift does, and a walk's must have its full length.
+bool can_gain(const Problem& problem, const Plan& plan, const Gpu& gpu) {
+  const std::int64_t bytes = moved_bytes(problem);
+  if (bytes <= gpu.l2_bytes / 4 || plan.operation.shift) return false;
+  return !schedule_of(plan.operation).walks || bytes <= kWholeTrialBytes;
+}
+
+/// The default comes first. Each of the others differs from it in one setting.
+std::vector<Launcher> contenders(const Launcher& standard) {
+  std::vector<Launcher> all{standard};
+  const bool any_block_size = schedule_of(standard.kernel->spec.operation).takes_any_block_size();
   for (const int block_size : kBlockSizes) {
-    if (any_block_size && block_size != kDefaultBlockSize) all.push_back({&kernel, block_size});
+    if (any_block_size && block_size != standard.block_size)
+      all.emplace_back(standard).block_size = block_size;
   }
   for (const int lookahead : kLookaheads) {
     // A walk has no block sizes to time, and gains more from the right distance.
-    if (any_block_size ? lookahead == kLookaheads.back() : lookahead != kUsualLookahead)
-      all.push_back({.kernel = &kernel, .lookahead = lookahead});
+    if (lookahead != standard.lookahead && (lookahead == kLookaheads.back()) == any_block_size)
+      all.emplace_back(standard).lookahead = lookahead;
   }
   return all;
 }
@@ -70,78 +90,77 @@ std::size_t Tuner::KeyHash::operator()(const Key& key) const {
              operation.positions, operation.table, regime.heads_log2, regime.size_log2);
 }
 
-std::optional<Tuner::Known> Tuner::recall(const Key& key) {
-  const std::shared_lock lock(known_mutex_);
-  const auto found = known_.find(key);
-  return found == known_.end() ? std::nullopt : std::optional(found->second);
-}
-
-void Tuner::remember(const Key& key, const Known& known) {
-  const std::unique_lock lock(known_mutex_);
-  Known& place = known_[key];
-  if (known.settled || !place.settled) place = known;
-}
-
 Launcher Tuner::launcher(const Problem& problem, const Plan& plan, const Gpu& gpu,
                          CUstream stream) {
   const Key key{plan, static_cast<std::int16_t>(gpu.ordinal)};
-  std::optional<Known> known = recall(key);
-  if (!known) {
-    check_memory(driver_, gpu, problem, stream);
-    known = first_choice(problem, plan, gpu);
-    remember(key, *known);
+  {
+    const std::shared_lock lock(known_mutex_);
+    if (const auto found = known_.find(key); found != known_.end()) return found->second;
   }
-  if (known->settled || driver_.may_be_capturing(stream)) return known->launcher;
-
-  // Two tunings at once would time each other. Whoever finds one under way uses the default.
-  const std::unique_lock lock(tuning_mutex_, std::try_to_lock);
-  if (!lock.owns_lock()) return known->launcher;
-  if (const auto latest = recall(key); latest && latest->settled) return latest->launcher;
-  const Launcher winner = tune(problem, plan, gpu, known->launcher);
-  remember(key, {winner, true});
-  return winner;
+  const Launcher chosen = choose(problem, plan, gpu, stream);
+  const std::unique_lock lock(known_mutex_);
+  return known_.emplace(key, chosen).first->second;
 }
 
 void Tuner::adopt(const Plan& plan, const Gpu& gpu, const Launcher& winner) {
-  remember({plan, static_cast<std::int16_t>(gpu.ordinal)}, {winner, true});
   cache_.store(record_of(plan, gpu, winner));
+  const std::unique_lock lock(known_mutex_);
+  known_[{plan, static_cast<std::int16_t>(gpu.ordinal)}] = winner;
 }
 
-Tuner::Known Tuner::first_choice(const Problem& problem, const Plan& plan, const Gpu& gpu) {
+Launcher Tuner::choose(const Problem& problem, const Plan& plan, const Gpu& gpu, CUstream stream) {
+  check_memory(driver_, gpu, problem, stream);
   if (options_.log) {
     const std::string reason = narrow_reason(problem, plan.operation);
     if (!reason.empty()) log_line("narrow access in {}: {}", name_of(plan.operation), reason);
   }
-  if (const std::optional<Launcher> stored = from_record(plan, gpu)) return {*stored, true};
-  const Spec spec{plan.operation, default_knobs(plan.operation, plan.regime.load())};
-  return {{&kernels_.get(spec, gpu)}, !options_.tune || moved_bytes(problem) == 0};
+  const bool first = is_first_call(plan.operation, gpu);
+  if (first) kernels_.load_all(variants_for(plan, gpu), gpu);
+  if (const std::optional<Launcher> stored = from_record(plan, gpu)) return *stored;
+  const Launcher standard{&kernels_.get(default_spec(plan), gpu)};
+  if (!first || !options_.tune || !can_gain(problem, plan, gpu) || driver_.may_be_capturing(stream))
+    return standard;
+  // Two tunings at once would time each other. Whoever finds one under way keeps the default.
+  const std::unique_lock lock(tuning_mutex_, std::try_to_lock);
+  return lock.owns_lock() ? tune(problem, plan, gpu, standard) : standard;
+}
+
+bool Tuner::is_first_call(const Operation& operation, const Gpu& gpu) {
+  const std::shared_lock lock(known_mutex_);
+  return std::ranges::none_of(known_, [&](const auto& known) {
+    return known.first.gpu == gpu.ordinal && known.first.plan.operation == operation;
+  });
+}
+
+std::vector<Spec> Tuner::variants_for(const Plan& plan, const Gpu& gpu) {
+  std::vector<Spec> specs = default_variants(plan.operation);
+  cache::TuningRecord key = record_key(plan, gpu);
+  for (key.size_log2 = 0; key.size_log2 <= kLargestSizeLog2; ++key.size_log2) {
+    const std::optional<cache::TuningRecord> record = cache_.find(key);
+    const std::optional<Spec> spec = record ? spec_of(*record, plan) : std::nullopt;
+    if (spec && std::ranges::count(specs, *spec) == 0) specs.push_back(*spec);
+  }
+  return specs;
 }
 
 std::optional<Launcher> Tuner::from_record(const Plan& plan, const Gpu& gpu) {
   const std::optional<cache::TuningRecord> record = cache_.find(record_key(plan, gpu));
-  if (!record) return std::nullopt;
-  const int block_size = record->block_size;
-  if (block_size < 32 || block_size > kMaxBlockSize || block_size % 32 != 0) return std::nullopt;
-  if (block_size != kDefaultBlockSize && !schedule_of(plan.operation).takes_any_block_size())
-    return std::nullopt;
-  if (record->lookahead < 0 || record->lookahead > kMostLookahead) return std::nullopt;
+  const std::optional<Spec> spec = record ? spec_of(*record, plan) : std::nullopt;
+  if (!record || !spec) return std::nullopt;
   try {
-    const Spec spec = parse_spec(record->kernel);
-    if (spec.operation != plan.operation || !keeps_bits(spec, plan.regime.load()))
-      return std::nullopt;
-    return Launcher{&kernels_.get(spec, gpu), block_size, record->dependent_launch,
+    return Launcher{&kernels_.get(*spec, gpu), record->block_size, record->dependent_launch,
                     record->lookahead};
   } catch (const Error& error) {
-    // Its kernel may be missing where nothing can be compiled, while the default one is there.
+    // With compiling off, a cache may lack the record's kernel and still have the default one.
     if (options_.log) log_line("tuning record not used: {}", error.what());
     return std::nullopt;
   }
 }
 
 Launcher Tuner::tune(const Problem& problem, const Plan& plan, const Gpu& gpu,
-                     const Launcher& fallback) {
+                     const Launcher& standard) {
   const Stopwatch watch;
-  const std::vector<Launcher> launchers = contenders(*fallback.kernel, moved_bytes(problem));
+  const std::vector<Launcher> launchers = contenders(standard);
   std::vector<Timing> timings;
   try {
     // Freeing plain memory may wait for the whole GPU, which would break another thread's capture.
@@ -159,8 +178,8 @@ Launcher Tuner::tune(const Problem& problem, const Plan& plan, const Gpu& gpu,
     }
     timings = time_on_gpu(stream, candidates, kTrialSteps, kTrialReplays);
   } catch (const Error& error) {
-    if (options_.log) log_line("not tuned: {}: {}", name_of(fallback.kernel->spec), error.what());
-    return fallback;
+    if (options_.log) log_line("not tuned: {}: {}", name_of(standard.kernel->spec), error.what());
+    return standard;
   }
 
   std::size_t best = 0;

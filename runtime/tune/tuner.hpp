@@ -10,11 +10,12 @@
 namespace ropejit {
 
 inline constexpr std::array kBlockSizes{kDefaultBlockSize, 64, 256, 512};
-inline constexpr int kShortLookahead = 66;
-inline constexpr std::array kLookaheads{kUsualLookahead, kShortLookahead, 134, 200};
+inline constexpr std::array kLookaheads{kUsualLookahead, 66, 83, 134, 200};
 
-/// Knows the best launcher for each plan on each GPU: from memory, else from a tuning record, else
-/// by timing block sizes and lookaheads once.
+/// Chooses the launcher for each plan on each GPU: from a tuning record, or else the default.
+///
+/// An operation's first call on a GPU does all that is slow. It loads or compiles the kernels of
+/// every size, and if it is large it also times a few launch settings. Later calls do neither.
 class Tuner {
  public:
   Tuner(const Options& options, const Driver& driver, cache::Cache& cache, Kernels& kernels,
@@ -38,16 +39,13 @@ class Tuner {
   struct KeyHash {
     std::size_t operator()(const Key& key) const;
   };
-  struct Known {
-    Launcher launcher;
-    bool settled = false;  ///< False for a default that is still to be tuned.
-  };
 
-  Known first_choice(const Problem& problem, const Plan& plan, const Gpu& gpu);
+  Launcher choose(const Problem& problem, const Plan& plan, const Gpu& gpu, CUstream stream);
+  bool is_first_call(const Operation& operation, const Gpu& gpu);
+  /// Every kernel that the defaults and the tuning records name, for any size of the plan.
+  std::vector<Spec> variants_for(const Plan& plan, const Gpu& gpu);
   std::optional<Launcher> from_record(const Plan& plan, const Gpu& gpu);
-  Launcher tune(const Problem& problem, const Plan& plan, const Gpu& gpu, const Launcher& fallback);
-  std::optional<Known> recall(const Key& key);
-  void remember(const Key& key, const Known& known);
+  Launcher tune(const Problem& problem, const Plan& plan, const Gpu& gpu, const Launcher& standard);
 
   const Options& options_;
   const Driver& driver_;
@@ -55,7 +53,7 @@ class Tuner {
   Kernels& kernels_;
   Counters& counters_;
   std::shared_mutex known_mutex_;
-  std::unordered_map<Key, Known, KeyHash> known_;
+  std::unordered_map<Key, Launcher, KeyHash> known_;
   std::mutex tuning_mutex_;
 };
 

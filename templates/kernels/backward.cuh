@@ -10,11 +10,13 @@
 // The schedule, at the end, finds each thread's jobs and calls `process`.
 template <int kFacts> DEVICE void run(const Params& p, const WalkParams& walk);
 DEVICE void check_indices(const Params& p);
+DEVICE void prefetch_start(const Params& p);
 
 extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
     rope(const __grid_constant__ Params p, const __grid_constant__ WalkParams walk) {
-  if (!kChecksIndices || blockIdx.x + p.check_blocks < gridDim.x) return run<0>(p, walk);
-  check_indices(p);
+  prefetch_start(p);
+  if (kChecksIndices && blockIdx.x + p.check_blocks > gridDim.x - 1) return check_indices(p);
+  run<0>(p, walk);
 }
 
 #include "stages/hadamard.cuh"
@@ -79,11 +81,14 @@ DEVICE void backpropagate(const Job<T>& job, Team& team, Walker& walker) {
     const float r = has_head(job, j) ? find_factor(job, sums.at[0]) : 0.0F;
     const float share = kL2Norm && sums.at[0] < job.p.epsilon ? 0.0F : -job.tensor.inverse_length;
     const Values z = centre(job, j, kept.normed(j)), u = kept.u(j), ur = multiply(u, r);
-    Values dz = multiply(z, sums.at[1 % kSums] * share * r * r * r);
-    if constexpr (kLayerNorm) {
-      UNROLL(i, kValues) dz.at[i] += sums.at[kSums - 1] * share * r;
+    const float along_z = sums.at[1 % kSums] * share * r * r * r;
+    const float along_mean = sums.at[kSums - 1] * share * r;
+    const Values w = Walker::kParks ? Walker::parked(j) : weight(j);
+    Values dz;
+    UNROLL(i, kValues) {
+      const float away = kLayerNorm ? fmaf(z.at[i], along_z, along_mean) : z.at[i] * along_z;
+      dz.at[i] = fmaf(ur.at[i], w.at[i], away);
     }
-    dz = add_products(ur, Walker::kParks ? Walker::parked(j) : weight(j), dz);
     store_head(j,
                pinned(find_quantiser(job)(j, kNormAfter ? rotate(job, kept.rotation, j, dz) : dz)));
     walker.totals_of(kWeight, j) = add_products(ur, z, walker.totals_of(kWeight, j));

@@ -14,10 +14,10 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& team
   }
   const auto tile = load_input(job);
   const auto heads = decode(job, tile);
-  const auto store = find_store(job);
-  const auto quantise = find_quantiser(job);
   if constexpr (T::kOnlyRotates) {
     const auto rotation = find_rotation(job);
+    const auto store = find_store(job);
+    const auto quantise = find_quantiser(job);
     UNROLL(j, kHeads) {
       if (!has_head(job, j)) break;
       store(j, rotation.active ? quantise(j, rotate(job, rotation, j, heads[j]))
@@ -26,6 +26,14 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& team
   } else {
     const auto weights = load_norm_weights(job);
     const auto rotation = find_rotation(job);
+    const auto store = find_store(job);
+    const auto quantise = find_quantiser(job);
+    if constexpr (T::kFindsScales) {
+      if (only_quantises(job)) {
+        UNROLL(j, kHeads) store(j, quantise(j, passed_on(job, heads[j])));
+        return;
+      }
+    }
     const Held<T> held{job, tile, rotation};
     const auto normalise = find_normaliser(held, weights, team);
     UNROLL(j, kHeads) {
@@ -43,11 +51,13 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& team
 
 template <int kFacts> DEVICE void run(const Params& p);  // The schedule, which comes last.
 DEVICE void check_indices(const Params& p);
+DEVICE void prefetch_start(const Params& p);
 
 extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
     rope(const __grid_constant__ Params p) {
-  if (!kChecksIndices || blockIdx.x + p.check_blocks < gridDim.x) return run<0>(p);
-  check_indices(p);
+  prefetch_start(p);
+  if (kChecksIndices && blockIdx.x + p.check_blocks > gridDim.x - 1) return check_indices(p);
+  run<0>(p);
 }
 
 #include "stages/load.cuh"

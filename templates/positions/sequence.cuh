@@ -12,10 +12,10 @@ struct Position {
 
 // Counts one of this rank's `length` tokens from the start of the token range. False outside it.
 DEVICE bool count_token(const PositionParams& p, u32 token, u32 length, u32& count) {
-  if (p.context_size > 1) {
+  if (!kSmall && p.context_size > 1) {
     const u32 chunk = length / 2;
     token += (token < chunk ? p.context_rank : 2 * p.context_size - 2 - p.context_rank) * chunk;
   }
-  count = token - p.begin;
-  return token >= p.begin && token < p.end;
+  count = kSmall ? token : token - p.begin;
+  return kSmall || (token >= p.begin && token < p.end);
 }

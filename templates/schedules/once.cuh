@@ -2,12 +2,14 @@
 
 #include "schedules/overlap.cuh"
 #include "schedules/teamwork.cuh"
+#include "stages/slots.cuh"
 #include ROPE_TEAM
 
 // The schedule has a thread for each job. A Tensor's facts hold up to the next that differ.
 template <int kFacts> DEVICE void run(const Params& p) {
   using T = Tensor<kFacts>;
-  const u32 nth = find_place(p.first_block, blockIdx.x), block = blockIdx.x - p.first_block[nth];
+  const u32 nth = kOneSection ? 0 : find_place(p.first_block, blockIdx.x);
+  const u32 block = kOneSection ? blockIdx.x : blockIdx.x - p.first_block[nth];
   const Section& section = p.sections[nth];
   Work work;
   if constexpr (kLaneTeam) {
@@ -26,8 +28,15 @@ template <int kFacts> DEVICE void run(const Params& p) {
   if (!fetch_parameters(p, section, index)) return;
   work.head -= kTokenTeam ? 0 : section.first_group[index];
   work.heads &= p.tensors[index].heads;
-  const Job<T> job{work, p, section, p.tensors[index]};
   wait_for_previous_kernel(p.early_trigger);
+  if constexpr (kIndexedRows) {
+    bool has_slot = p.tensors[index].indexed && work.heads != 0;
+    if constexpr (kTwoPasses) {
+      has_slot = has_slot && p.pass != kClear;  // That pass runs even without a token.
+    }
+    if (has_slot) load_slot(p, work);
+  }
+  const Job<T> job{work, p, section, p.tensors[index]};
   Team team{};
   if constexpr (kLaneTeam) {
     process(job, team);

@@ -11,6 +11,15 @@ DEVICE void wait_for_previous_kernel([[maybe_unused]] u32 early_trigger) {
 #endif
 }
 
+// Keeps memory busy while the first blocks find their work.
+DEVICE void prefetch_start([[maybe_unused]] const Params& p) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x != 0 || blockIdx.x >= p.start_pieces) return;
+  const char* const piece = p.start + blockIdx.x * kStartPieceBytes;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "n"(kStartPieceBytes));
+#endif
+}
+
 // Always true, since tile_shift is small, but the compiler cannot know. Branching on it brings each
 // 64-byte line of the parameters into the constant cache before the wait: 8% of a decode step.
 DEVICE bool fetch_parameters(const Params& p, const Section& section, u32 tensor) {

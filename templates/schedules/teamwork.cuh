@@ -23,9 +23,11 @@ template <class T>
 DEVICE Work find_seat(const Params& p, const Section& section, u32 block, bool any_token = false) {
   constexpr u32 kThreads = kTokenTeam ? kTokenSlotThreads : T::kLaneThreads;
   const u32 first = threadIdx.x / 32 * (32 / kThreads), own = first + threadIdx.x % 32 / kThreads;
-  const u32 end = min(first + 32 / kThreads, section.slots), slot = min(own, end - 1);
+  constexpr bool kAllSeated = 32 % kThreads == 0 && !kWholeTokens && !kBackward;
+  const u32 end = kAllSeated ? ~0U : min(first + 32 / kThreads, section.slots);
+  const u32 slot = kAllSeated ? threadIdx.x / kThreads : min(own, end - 1);
   Work work = find_work(p, section, block * section.slots + slot, threadIdx.x % 32 % kThreads);
-  work.heads = own >= end ? 0 : any_token ? ~0U : work.heads;
+  work.heads = !kAllSeated && own >= end ? 0 : any_token ? ~0U : work.heads;
   work.team = kWholeTokens ? divide(slot, section.groups) : slot;
   if constexpr (kTokenTeam) {
     const u32 nth = (slot - work.team * section.groups.value) * kThreads + work.lane;

@@ -135,27 +135,36 @@ template <int kFacts> DEVICE void add_up_totals(const WalkParams& walk) {
     }
   }
   constexpr u32 kQuads = kSummingColumns / 4, kInFlight = 8;
+  static_assert(kQuads == 8);
   const WalkTensorParams& own = walk.tensors[index];
   const u32 first = (blockIdx.x - walk.first_summing_block[index]) * kSummingColumns;
-  const u32 column = first + threadIdx.x % kQuads * 4;
-  const u32 rows = column < own.pitch ? own.blocks : 0;
+  const u32 column = first + threadIdx.x % kQuads * 4, own_row = threadIdx.x / kQuads;
+  const u32 rows = column < own.pitch ? own.blocks : 0, step = kSummingRows * own.pitch;
+  const float* next = own.partials + (own_row * own.pitch + column);
+  // Never true. As `fetch_parameters` does, it has the parameters read before the wait.
+  if ((rows & own.length & static_cast<u32>(reinterpret_cast<u64>(next))) == ~0U) return;
   wait_for_previous_kernel(walk.early_trigger);
 
   Quad sum{};
 #pragma unroll 1
-  for (u32 start = threadIdx.x / kQuads; start < rows; start += kInFlight * kSummingRows) {
+  for (u32 row = own_row; row < rows; row += kInFlight * kSummingRows, next += kInFlight * step) {
     Quad terms[kInFlight] = {};
     UNROLL(i, int{kInFlight}) {
-      const u32 row = start + i * kSummingRows;
-      if (row < rows) terms[i] = *reinterpret_cast<Quad*>(own.partials + row * own.pitch + column);
+      if (row + i * kSummingRows < rows) terms[i] = *reinterpret_cast<const Quad*>(next + i * step);
     }
     UNROLL(i, int{kInFlight}) sum += terms[i];
   }
-  reinterpret_cast<Quad*>(shared_memory())[threadIdx.x] = sum;
+  // A warp adds up its own rows, and the first warp those of all warps.
+  UNROLL(i, 4) {
+    sum.at[i] += __shfl_xor_sync(~0U, sum.at[i], kQuads);
+    sum.at[i] += __shfl_xor_sync(~0U, sum.at[i], 2 * kQuads);
+  }
+  auto* const by_warp = reinterpret_cast<Quad*>(shared_memory());
+  if (threadIdx.x % 32 < kQuads) by_warp[threadIdx.x / 32 * kQuads + threadIdx.x % 32] = sum;
   __syncthreads();
   if (threadIdx.x >= kSummingColumns) return;
   float totals[4] = {};
-  UNROLL(row, int{kSummingRows})
-    totals[row % 4] += shared_memory()[row * kSummingColumns + threadIdx.x];
+  UNROLL(warp, int{kQuads * kSummingRows / 32})
+    totals[warp % 4] += shared_memory()[warp * kSummingColumns + threadIdx.x];
   store_total(T{}, own, first + threadIdx.x, totals[0] + totals[1] + (totals[2] + totals[3]));
 }

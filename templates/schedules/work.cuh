@@ -7,6 +7,7 @@
 struct Work {
   u32 heads;                            // Of its tensor. 0 for a thread with nothing to do.
   u32 sample, token, head, lane, team;  // Its first head, and its team within the block.
+  u32 slot[2] = {}, sequence[2] = {};   // Where it goes in a cache: the words of two indices.
 };
 
 DEVICE u32 divide(u32 n, const Divisor& divisor) {
@@ -14,13 +15,13 @@ DEVICE u32 divide(u32 n, const Divisor& divisor) {
 }
 
 DEVICE Work find_work(const Params& p, const Section& g, u32 slot, u32 lane) {
-  const u32 column = slot >> g.tile_shift, tile = divide(column, g.groups);
-  const u32 in_launch = (tile << g.tile_shift) + (slot - (column << g.tile_shift));
+  const u32 shift = kSmall ? 0 : g.tile_shift, column = slot >> shift;
+  const u32 tile = divide(column, g.groups), in_launch = ((tile - column) << shift) + slot;
   const u32 index = g.first_token + in_launch;
   const u32 outer = divide(index, g.inner), inner = index - outer * g.inner.value;
-  const u32 sample = p.first_sample + (g.batch_is_inner ? inner : outer);
-  const u32 token = g.batch_is_inner ? outer : inner, head = column - tile * g.groups.value;
-  return {in_launch < g.tokens ? ~0U : 0, sample, token, head, lane, 0};
+  const u32 sample = p.first_sample + (!kSmall && g.batch_is_inner ? inner : outer);
+  const u32 token = !kSmall && g.batch_is_inner ? outer : inner;
+  return {in_launch < g.tokens ? ~0U : 0, sample, token, column - tile * g.groups.value, lane, 0};
 }
 
 // The last place whose entry in `first` is at most `index`.

@@ -15,6 +15,10 @@ template <class T> DEVICE float find_factor(const Job<T>& job, float squares) {
   }
 }
 
+// A team that holds whole heads in its registers can finish one before it begins the next, and so
+// needs fewer registers.
+template <class T> inline constexpr bool kHeadByHead = kHeadTeam&& kLaneSteps<T> == 1 && !kBackward;
+
 // Returns the function that takes a LayerNorm's mean from the values of a part's head j. A pass of
 // its own keeps the variance exact, however large the mean. `data.normed(j)` gives the values.
 template <class T, class Data, class Fetch, class Team>
@@ -25,12 +29,13 @@ DEVICE auto find_centre(const Job<T>& job, const Data& held, const Fetch& fetch,
       for (const float value : data.normed(j).at) sums.at[0] += value;
       return sums;
     });
-    float means[kHeads];
-    UNROLL(j, kHeads) means[j] = total_of(j).at[0] * job.tensor.inverse_length;
+    float totals[kHeads] = {};
+    UNROLL(j, (kHeadByHead<T> ? 0 : kHeads)) totals[j] = total_of(j).at[0];
     return [=](const Job<T>& part, int j, Values x) {
-      UNROLL(i, kValues) {
-        x.at[i] -= has_head(part, j) && part.channels.has[i / kWidth] ? means[j] : 0.0F;
-      }
+      const float mean =
+          (kHeadByHead<T> ? total_of(j).at[0] : totals[j]) * part.tensor.inverse_length;
+      UNROLL(i, kValues)
+        x.at[i] -= has_head(part, j) && part.channels.has[i / kWidth] ? mean : 0.0F;
       return x;
     };
   } else {
@@ -74,8 +79,10 @@ DEVICE auto find_norm(const Held<T>& held, const Tile<typename T::Weight>& weigh
       });
   const Held<T> kept{held.job, kept_packed(held.tile), held.rotation};
   return [=, affine = find_affine(held.job, weights)](int j) {
-    const float factor = find_factor(kept.job, squares(j).at[0]);
-    Values y = affine(j, multiply(centre(kept.job, j, kept.normed(j)), factor));
+    const Values x = centre(kept.job, j, kept.normed(j));
+    const Sums sums =
+        kHeadByHead<T> ? share<1, T::kLaneThreads>({{dot(x, x)}}, kept.job.lane) : squares(j);
+    Values y = affine(j, multiply(x, find_factor(kept.job, sums.at[0])));
     if constexpr (kNormAfter) {
       return y;
     } else {

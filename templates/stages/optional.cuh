@@ -29,12 +29,17 @@ template <class T> DEVICE bool is_past_last_head(const Job<T>& job, int j) {
     return is_beyond_tensor(job, j);
   } else {
     if constexpr (kHeadTeam) {
-      // A LayerNorm has found its means by now, and has too little left to gain.
-      return !kLayerNorm && j > 0 && !__any_sync(~0U, has_head(job, j));
+      return j > 0 && !__any_sync(~0U, has_head(job, j));
     } else {
       return !has_head(job, j);
     }
   }
+}
+
+// Whether a warp that could normalise has only heads that it quantises as they are, such as v's.
+template <class T> DEVICE bool only_quantises(const Job<T>& job) {
+  constexpr bool kTransforms = T::kHadamardBefore || T::kHadamardAfter;
+  return T::kNormalised && kHeadTeam && !kTransforms && !__any_sync(~0U, job.tensor.normalise);
 }
 
 // The output of a head that is only copied. In the same type it keeps its bits, NaN payloads too.

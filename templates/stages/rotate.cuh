@@ -30,14 +30,19 @@ template <class T> DEVICE void fill_matrices(const Job<T>& job, u32 head, Rotati
 
 template <class T> DEVICE Rotation find_rotation(Job<T> job) {
   Rotation rotation{};
+  if (kRotates && job.tensor.rotate && job.channels.rotary && has_head(job, 0)) {
+    job.token += job.tensor.token_offset;
+    const Position at = locate(job.p, job);
+    rotation.active = at.valid && has_rows(job.p.table, at);
+    UNROLL(a, kAxes) rotation.row[a] = row_of(job.p.positions.indices, at.axis[a]);
+  }
+  u32 active = rotation.active;
+  if constexpr (!T::kOnlyRotates) {
+    asm("" : "+r"(active));  // Or the compiler would write the identity once for each way past.
+  }
   UNROLL(i, kPairs) rotation.matrix[i] = {1.0F, 0.0F, 0.0F, 1.0F};
-  if (!kRotates || !job.tensor.rotate || !job.channels.rotary || !has_head(job, 0)) return rotation;
-  job.token += job.tensor.token_offset;
-  const Position at = locate(job.p, job);
-  rotation.active = at.valid && has_rows(job.p.table, at);
-  UNROLL(a, kAxes) rotation.row[a] = row_of(job.p.positions.indices, at.axis[a]);
   if constexpr (!kTablePerHead) {
-    if (rotation.active) fill_matrices(job, 0, rotation);
+    if (active) fill_matrices(job, 0, rotation);
   }
   return rotation;
 }

@@ -3,13 +3,34 @@
 #include "positions/indices.cuh"
 #include "schedules/work.cuh"
 
+DEVICE void load_words(const IndexParams& index, const Work& work, u32* words) {
+  const char* at = index.data + work.sample * index.sample + work.token * index.item;
+  words[0] = reinterpret_cast<const u32*>(at)[0];
+  if (index.wide) words[1] = reinterpret_cast<const u32*>(at)[1];
+}
+
+// Nothing looks at these words before `move_to_slot`, so the wait for them overlaps the wait for
+// the position.
+DEVICE void load_slot(const Params& p, Work& work) {
+  load_words(p.rows, work, work.slot);
+  if (kPageTable && !kShift && p.sequence_ids.data) load_words(p.sequence_ids, work, work.sequence);
+}
+
+DEVICE i64 index_in(const u32* words, const IndexParams& index) {
+  u32 low = words[0], high = words[1];
+  asm volatile("" : "+r"(low), "+r"(high));  // Or this would move up to the loads, and wait there.
+  return index.wide ? static_cast<i64>(u64{high} << 32 | low) : static_cast<int>(low);
+}
+
 // From a slot of the token's sequence to a row of the cache, or -1. No index is used unchecked.
 template <class T>
 DEVICE i64 row_in_pages(const Job<T>& job, i64 slot, const Divisor& page_rows,
                         const u32& capacity) {
   const Params& p = job.p;
-  const i64 sequence =
-      p.sequence_ids.data ? load_index(p.sequence_ids, job.sample, job.token) : job.sample;
+  // A shift also comes here for its sources, and for later tokens.
+  const i64 sequence = !p.sequence_ids.data ? job.sample
+                       : kShift             ? load_index(p.sequence_ids, job.sample, job.token)
+                                            : index_in(job.sequence, p.sequence_ids);
   if (static_cast<u64>(sequence) >= p.sequences || static_cast<u64>(slot) >> 31 != 0) return -1;
   const auto own = static_cast<u32>(sequence);
   i64 first = 0, end = p.page_entries;
@@ -39,6 +60,5 @@ DEVICE void move_to_row(Job<T>& job, i64 row, const Divisor& page_rows, const u3
 // The same for the slot that the job's output goes to, if it is a cache.
 template <class T> DEVICE void move_to_slot(Job<T>& job) {
   if (!job.tensor.indexed || job.heads == 0) return;
-  const i64 slot = load_index(job.p.rows, job.sample, job.token);
-  move_to_row(job, slot, job.tensor.page, job.tensor.capacity);
+  move_to_row(job, index_in(job.slot, job.p.rows), job.tensor.page, job.tensor.capacity);
 }

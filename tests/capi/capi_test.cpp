@@ -209,7 +209,7 @@ TEST_F(CInterface, AKernelNamedFromHostTensorsServesTheGpuWithCompilingOff) {
   EXPECT_EQ(ropejit_precompile(runtime, "rope", 90), ROPEJIT_INVALID_ARGUMENT);
   ASSERT_EQ(ropejit_precompile(runtime, name, 90), ROPEJIT_OK) << ropejit_last_error();
   options.compile = false;
-  EXPECT_EQ(run_new_engine().cache_hits, 1);
+  EXPECT_EQ(run_new_engine().cache_hits, 3);
 
   Runtime again(options);
   again.precompile(name, 90);

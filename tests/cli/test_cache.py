@@ -107,26 +107,27 @@ def test_linked_entries_are_seen_as_a_lookup_sees_them(cli):
     real = cli.folder / "real"
     cli("precompile --head-dim 128 --arch 90 --cache-dir real")
     cli.cache.mkdir()
-    first, second = sorted(real.iterdir())
-    for target in (first, second):
+    first, *others = sorted(real.iterdir())
+    for target in (first, *others):
         (cli.cache / target.name).symlink_to(target)
 
     def seen():
         found = cli.json("precompile --head-dim 128 --arch 90 --dry-run")["kernels"]
-        return [row["status"] for row in found], [entry["state"] for entry in cli.entries()]
+        return sorted(row["status"] for row in found), [entry["state"] for entry in cli.entries()]
 
-    assert seen() == (["present"] * 2, ["intact"] * 2)
+    assert seen() == (["present"] * 3, ["intact"] * 3)
     assert cli.entries()[0]["bytes"] == first.stat().st_size
-    assert cli.json("precompile --from cache --cache-dir rebuilt")["compiled"] == 2
+    assert cli.json("precompile --from cache --cache-dir rebuilt")["compiled"] == 3
+    one_damaged = (["missing", "present", "present"], ["damaged", "intact", "intact"])
     first.write_bytes(first.read_bytes()[:100])
-    assert seen() == (["missing", "present"], ["damaged", "intact"])
+    assert seen() == one_damaged
     assert first.name in cli("cache verify", status=1).stdout
     first.unlink()
-    assert seen() == (["missing", "present"], ["damaged", "intact"])
+    assert seen() == one_damaged
     first.mkdir()
-    assert seen() == (["missing", "present"], ["damaged", "intact"])
-    assert "removed 2 files" in cli("cache clear").stderr
-    assert (files(cli), set(real.iterdir())) == (set(), {first, second})
+    assert seen() == one_damaged
+    assert "removed 3 files" in cli("cache clear").stderr
+    assert (files(cli), set(real.iterdir())) == (set(), {first, *others})
 
 
 def test_memory_does_not_grow_with_the_size_of_entries(cli):

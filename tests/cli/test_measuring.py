@@ -71,7 +71,7 @@ def test_reader_compares_the_hints_in_use_with_none(gpu):
 
 def test_latency_is_of_an_empty_and_then_a_warm_cache(gpu):
     (row,) = gpu.json("bench decode --latency", FAKE_CUDA_EXECUTE="0")["results"]
-    assert (row["cold_compiles"], row["compiles"]) == (1, 0)
+    assert (row["cold_compiles"], row["compiles"]) == (3, 0)
     assert row["overhead_us"] == pytest.approx(row["warm_call_us"] - row["bare_launch_us"])
     assert not gpu.cache.exists()
 
@@ -93,9 +93,9 @@ def test_demo_shows_each_step_on_a_gpu(gpu):
     result = gpu("demo", SCRIPTED_CUDA="block:64=-2", ROPE_JIT_LOG="1")
     lines = topics(result.stdout)
     assert [line.split(": ")[1] for line in result.stderr.splitlines()] == [
-        "compiled",
+        *["compiled"] * 3,
         "tuned",
-        "cache hit",
+        *["cache hit"] * 3,
     ]
     assert lines["Kernel"].startswith("d128-interleaved-bf16-grid-split22.21.21-complex.fp64")
     assert lines["Block size"].startswith("64 threads, tuned")

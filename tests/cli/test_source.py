@@ -111,7 +111,7 @@ def test_sass_is_what_nvdisasm_makes_of_the_cubin(cli):
 
 
 def test_stats_show_registers_spills_and_access_widths(real):
-    wide, narrow = real.json("source --stats --width 8,1 --heads-per-thread 1 --hints none")[
+    wide, narrow = real.json("source --stats --width 8,1 --heads-per-thread 2 --hints none")[
         "kernels"
     ]
     # Eight channels of bf16 are 128 bits, and one is 16.

@@ -54,11 +54,44 @@ def test_the_winner_is_stored_and_the_runtime_uses_it(gpu):
     ]
 
 
-def test_a_gain_within_the_noise_keeps_the_default(gpu):
+def test_a_gain_within_the_noise_keeps_and_stores_the_default(gpu):
     result = gpu(TUNE, SCRIPTED_CUDA="d128=990,block:64=-5")
     assert "default" in result.stdout
     assert "winner" not in result.stdout
-    assert gpu.names("tuning") == set()
+    assert [record["block_size"] for record in gpu.entries("tuning")] == [128]
+    assert "tuned:" not in gpu(CASE, ROPE_JIT_LOG="1").stderr
+
+
+def test_what_the_budget_leaves_out_is_named_and_wins_nothing(gpu):
+    result = gpu("tune decode mrope --tokens 1,2 --budget 0 --json")
+    report = json.loads(result.stdout)
+    assert report["skipped"] == [
+        {"workload": name, "tokens": [1, 2]} for name in ("decode", "mrope")
+    ]
+    assert "skipped: mrope with --tokens 1,2" in result.stderr
+    assert (len(report["results"]), winners(report), report["stored"]) == (1, [], 0)
+
+
+def test_the_calls_that_a_model_makes_come_first_at_every_size(gpu):
+    def order(options):
+        report = gpu.json(f"tune --model config.json --tokens 1,64 --budget 0 {options}")
+        assert all(row["tokens"] == [1, 64] for row in report["skipped"])
+        return [row["workload"] for row in report["skipped"]]
+
+    (patched,) = operations(
+        gpu.json("precompile --model config.json --only-patch --dry-run")["kernels"]
+    )
+    assert order("")[0] == patched
+    served = order("--slots")
+    assert "-slots-" in served[0]
+    assert all("-slots-" in name for name in served[: served.index(patched)])
+
+
+def test_the_backward_of_a_norm_varies_only_what_keeps_its_bits(gpu):
+    report = gpu.json("tune qwen3-norm-backward --tokens 2 --hints none")
+    assert {setting(row) for row in report["results"]} == {(4, "none", 128)}
+    assert len({row["lookahead"] for row in report["results"]}) > 1
+    assert report["stored"] == 1
 
 
 def test_a_candidate_that_skips_work_never_wins(gpu):
@@ -84,9 +117,9 @@ def test_ctrl_c_keeps_what_is_finished(gpu):
     rules = "block:512=-2,linear=interrupt"
     result = gpu(f"{line} --tokens 1,2 --csv", status=130, SCRIPTED_CUDA=rules)
     rows = list(csv.DictReader(io.StringIO(result.stdout)))
-    assert {row["tokens"] for row in rows} == {"1"}
-    assert len([row for row in rows if "ids" in row["workload"]]) == 8
-    assert gpu.names("tuning") == {"d128-half-bf16-ids-cos_sin.fp32-w8-h1-keep_table"}
+    assert {row["tokens"] for row in rows if "ids" in row["workload"]} == {"1", "2"}
+    assert gpu.names("tuning") == {"d128-half-bf16-ids-cos_sin.fp32-w8-h1-keep_table-small"}
+    assert "skipped: d128-half-bf16-linear-cos_sin.fp32-w8 with --tokens 1,2" in result.stderr
 
 
 def test_a_model_is_tuned_over_a_range_of_tokens(gpu):
@@ -99,7 +132,8 @@ def test_a_model_is_tuned_over_a_range_of_tokens(gpu):
     assert {case[1:] for case in cases} == {(n, n * (4 + 2) * 64 * 2 * 2) for n in (2, 4, 6)}
     # Three sizes of the two kernels that gain: those of `patch`, without and with `exact`.
     assert len({name for name in operations(planned) if "per_channel" in name}) == 2
-    assert report["stored"] == 6
+    assert report["stored"] == len(cases)
+    assert [row["block_size"] for row in report["results"] if row["winner"]].count(64) == 6
 
 
 def test_only_what_a_norm_across_heads_allows_is_swept(gpu):

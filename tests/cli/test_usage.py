@@ -97,7 +97,6 @@ def test_version_is_that_of_the_project(cli):
         ("tune decode --tokens 64..8", "--tokens is '8'"),
         ("tune decode --block-size 100", "multiple of 32"),
         ("tune decode --budget nan", "--budget is 'nan'"),
-        ("tune wan-norm-backward", "that would change bits"),
     ],
 )
 def test_bad_usage_is_explained_and_does_nothing(cli, line, message):

@@ -26,6 +26,7 @@ struct Script {
   int driver_version = 13000;
   int nvrtc_version = 13000;           ///< The driver refuses images from a later major version.
   std::vector<int> architectures{90};  ///< One GPU each.
+  int l2_bytes = 0;                    ///< With 0, even the smallest first call is tuned.
   bool out_of_memory = false;
   bool memory_pools = true;
   bool reads_host_memory = false;

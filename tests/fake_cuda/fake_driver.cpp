@@ -195,6 +195,7 @@ CUresult device_get(CUdevice* device, int ordinal) { return give(device, ordinal
 CUresult device_attribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   const int arch = script().architectures[device];
   if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 2);
+  if (attribute == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE) return give(value, script().l2_bytes);
   if (attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)
     return give(value, script().memory_pools ? 1 : 0);
   if (attribute == CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)

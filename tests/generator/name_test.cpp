@@ -77,7 +77,9 @@ TEST(Variants, AreFewAndCoverEveryLoad) {
     ASSERT_LE(variants.size(), 3);
     for (int size_log2 = 0; size_log2 < 45; ++size_log2) {
       for (std::int64_t heads = 1; heads <= 512; heads *= 2) {
-        const Spec spec{operation, default_knobs(operation, {std::int64_t{1} << size_log2, heads})};
+        const Load load{std::int64_t{1} << size_log2, heads, (seed + size_log2) % 2 == 0};
+        const Spec spec{operation, default_knobs(operation, load)};
+        ASSERT_TRUE(keeps_bits(spec, load)) << name_of(spec);
         ASSERT_TRUE(can_serve(spec, heads)) << name_of(spec);
         ASSERT_EQ(std::count(variants.begin(), variants.end(), spec), 1) << name_of(spec);
       }

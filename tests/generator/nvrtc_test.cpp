@@ -51,7 +51,10 @@ Compiled compile_and_check(const Spec& spec, int arch) {
   if (arch >= 90) {
     EXPECT_LT(wait, std::min(ptx.find("ld.global"), ptx.find("st.global")));
     // Only a walk asks L2 for its first job before that, which reads no value.
-    EXPECT_EQ(ptx.find("prefetch.global") < wait, schedule_of(spec.operation).walks);
+    // The blocks that check the indices have a wait of their own, which may come first.
+    const std::size_t last_wait = ptx.substr(0, ptx.find(".entry", 1)).rfind("griddepcontrol.wait");
+    const bool walks = schedule_of(spec.operation).walks;
+    EXPECT_EQ(ptx.find("prefetch.global") < (walks ? last_wait : wait), walks);
   }
   return compiled;
 }
@@ -74,16 +77,17 @@ TEST(RealNvrtc, WorkloadsCompileWithoutSpillsAndWithWideAccesses) {
     // A walk fills all its registers, and may keep a few values of its loop on the stack.
     expect_no_spills(compiled, spec.operation.backward ? 16 : 0);
     const Lanes lanes = lanes_of(spec.operation, spec.operation.widest_window());
-    const auto wide = [&](std::string_view instruction, bool halved) {
+    const auto wide = [&](std::string_view instruction, DType dtype) {
       const auto lines = lines_with(compiled.ptx, instruction);
       return std::count_if(lines.begin(), lines.end(), [&](std::string_view line) {
-        return line.find(halved ? ".v2." : ".v4.") != std::string_view::npos;
+        return line.find(lanes.width * size_of(dtype) < 16 ? ".v2." : ".v4.") !=
+               std::string_view::npos;
       });
     };
     const int accesses = spec.knobs.heads_per_thread * lanes.parts;
     const TensorSpec& first = spec.operation.tensors[0];
-    EXPECT_GE(wide("ld.global", lanes.width == 4 || kScaledTypes.has(first.input)), accesses);
-    EXPECT_GE(wide("st.global", lanes.width == 4 || kScaledTypes.has(first.output)), accesses);
+    EXPECT_GE(wide("ld.global", first.input), accesses);
+    EXPECT_GE(wide("st.global", first.output), accesses);
   }
 }
 

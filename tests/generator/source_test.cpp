@@ -31,8 +31,8 @@ TEST(Source, HoldsOnlyThePiecesThatItUses) {
 TEST(Source, DefaultIsShortAndHasItsEntryEarly) {
   const std::string source = generate(default_variants({})[0]);
   const std::string_view before = std::string_view(source).substr(0, source.find("extern \"C\""));
-  EXPECT_LT(std::ranges::count(before, '\n'), 165);
-  EXPECT_LE(std::ranges::count(source, '\n'), 630);
+  EXPECT_LT(std::ranges::count(before, '\n'), 170);
+  EXPECT_LE(std::ranges::count(source, '\n'), 660);
 }
 
 TEST(Source, NoCommentButTheNameEntersTheCacheKey) {

@@ -3,6 +3,7 @@
 #include "generator/name.hpp"
 #include "measure/maker.hpp"
 #include "runtime/shift.hpp"
+#include "runtime/tune/rehearsal.hpp"
 #include "tests/kernels/on_device.hpp"
 #include "tests/support/random_workload.hpp"
 
@@ -32,6 +33,17 @@ class Combinations : public OnDevice {
     return results;
   }
 
+  /// A tuning trial of the sample, which must stay inside its scratch memory.
+  void rehearse(const Sample& sample, Knobs knobs) {
+    const Staging staging(stream(), sample, 0);
+    const Problem problem = staging.invocation().problem();
+    const Plan plan = make_plan(problem);
+    const Rehearsal rehearsal(stream(), problem, plan.regime.order);
+    const Launcher launcher{&engine().gpu_side().kernels.get({plan.operation, knobs}, gpu())};
+    launcher.run(driver(), gpu(), rehearsal.at(5), plan, stream().get());
+    stream().wait();
+  }
+
   /// One of `parts` parts of the seeds, so that CTest can run them side by side.
   void run_random(std::uint32_t part, std::uint32_t parts = 4, With with = With::any) {
     for (std::uint32_t seed = part; seed < count_seeds(); seed += parts) {
@@ -41,8 +53,14 @@ class Combinations : public OnDevice {
       // Compiling is the slow part, so each kernel sees several sets of data and launch options.
       for (int round = 0; round < 3; ++round, workload.scramble += 1000) {
         try {
-          run_and_judge(Sample(workload), knobs, kBlockSizes[(seed + round) % kBlockSizes.size()],
+          const Sample sample(workload);
+          const Load load = make_plan(sample.invocation.problem()).regime.load();
+          Knobs own = knobs;
+          own.small = seed % 3 == 0 && load.plain &&
+                      schedule_of(workload.operation).takes_any_heads_per_thread();
+          run_and_judge(sample, own, kBlockSizes[(seed + round) % kBlockSizes.size()],
                         round == 2 ? 1500 : Launches::kMaxThreads);
+          if (round == 0) rehearse(sample, own);
         } catch (const Error& error) {
           const bool too_wide = std::strstr(error.what(), "takes at most") != nullptr;
           if (with == With::any || !too_wide) throw;

@@ -81,7 +81,7 @@ TEST_F(FailingDisk, CallSucceedsFromMemoryAndNothingPartialIsLeft) {
 TEST_F(FailingDisk, FullCacheThatCannotBeWrittenStillHits) {
   run_new_engine();
   disk_fault = {"write", EROFS};
-  EXPECT_EQ(run_new_engine().cache_hits, 1);
+  EXPECT_EQ(run_new_engine().cache_hits, 3);
   EXPECT_EQ(disk_fault.hits, 0);
 }
 
@@ -98,7 +98,7 @@ TEST_F(FailingDisk, FileSizeLimitDoesNotEndTheProcess) {
 TEST_F(FailingDisk, StaleReadIsAMiss) {
   run_new_engine();
   disk_fault = {"read", ESTALE};
-  EXPECT_EQ(run_new_engine().compiles, 1);
+  EXPECT_EQ(run_new_engine().compiles, 3);
 }
 
 }  // namespace

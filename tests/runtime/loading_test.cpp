@@ -14,14 +14,27 @@ namespace {
 
 using Loading = FakeGpu;
 
+constexpr int kVariants = 3;  // Of the probe's operation.
+
 TEST_F(Loading, SecondProcessHitsTheCacheWithoutNvrtc) {
   const Statistics cold = run_new_engine();
-  EXPECT_EQ(cold.compiles, 1);
+  EXPECT_EQ(cold.compiles, kVariants);
   EXPECT_EQ(cold.tunings, 1);
   options.nvrtc = {cache.path() / "no-nvrtc"};
   const Statistics warm = run_new_engine();
-  EXPECT_EQ(warm.cache_hits, 1);
+  EXPECT_EQ(warm.cache_hits, kVariants);
   EXPECT_EQ(warm.compiles + warm.tunings, 0);
+}
+
+TEST_F(Loading, AVariantThatCannotBeHadFailsOnlyTheCallsThatNeedIt) {
+  run_new_engine();
+  for (const auto& path : cache.files(cache::kKernelSuffix)) {
+    if (path.string().find("-small-") == std::string::npos) std::filesystem::remove(path);
+  }
+  options.nvrtc = {cache.path() / "no-nvrtc"};
+  Engine engine = new_engine();
+  EXPECT_TRUE(Probe().run(engine));
+  EXPECT_TRUE(fails_with([&] { Probe(100'000).run(engine); }, {"NVRTC"}, ErrorCode::unavailable));
 }
 
 TEST_F(Loading, CacheOfAnotherNvrtcHits) {
@@ -37,7 +50,7 @@ TEST_F(Loading, MovedCacheHitsFromTheReadOnlyPath) {
   std::filesystem::rename(cache.path(), moved.path() / "cache");
   options.read_only_caches = {moved.path() / "missing", moved.path() / "cache"};
   options.compile = false;
-  EXPECT_EQ(run_new_engine().cache_hits, 1);
+  EXPECT_EQ(run_new_engine().cache_hits, kVariants);
   EXPECT_FALSE(std::filesystem::exists(cache.path()));
 }
 
@@ -47,7 +60,7 @@ TEST_F(Loading, KernelServesLaterMinorVersionsOnly) {
   script.architectures = {86};
   EXPECT_EQ(run_new_engine().compiles, 0);
   script.architectures = {90};
-  EXPECT_EQ(run_new_engine().compiles, 1);
+  EXPECT_EQ(run_new_engine().compiles, kVariants);
 }
 
 TEST_F(Loading, DamagedFilesAreDetectedAndRebuilt) {
@@ -56,7 +69,7 @@ TEST_F(Loading, DamagedFilesAreDetectedAndRebuilt) {
       [](std::string& bytes) { bytes.clear(); },
       [](std::string& bytes) { bytes.resize(bytes.size() / 2); },
       [](std::string& bytes) { bytes[bytes.size() - 17] ^= 1; }};
-  ASSERT_EQ(cache.files().size(), 2);
+  ASSERT_EQ(cache.files().size(), kVariants + 1);
   for (const auto& damage : damages) {
     for (const auto& path : cache.files()) {
       std::string bytes = cache::read_file(path).value_or("");
@@ -64,7 +77,7 @@ TEST_F(Loading, DamagedFilesAreDetectedAndRebuilt) {
       std::ofstream(path, std::ios::binary) << bytes;
     }
     const Statistics repair = run_new_engine();
-    EXPECT_EQ(repair.compiles, 1);
+    EXPECT_EQ(repair.compiles, kVariants);
     EXPECT_EQ(repair.tunings, 1);
     const Statistics after = run_new_engine();
     EXPECT_EQ(after.compiles + after.tunings, 0);
@@ -103,7 +116,7 @@ TEST_F(Loading, UnusableCacheCostsOneWarning) {
     const std::string messages = testing::internal::GetCapturedStderr();
     EXPECT_EQ(std::count(messages.begin(), messages.end(), '\n'), 1) << messages;
     EXPECT_NE(messages.find("ROPE_JIT_CACHE_DIR"), std::string::npos);
-    EXPECT_EQ(engine.statistics().compiles, 1);
+    EXPECT_EQ(engine.statistics().compiles, kVariants);
   }
   EXPECT_EQ(cache::read_file(cache.path() / "file"), "not a directory");
 }
@@ -119,7 +132,7 @@ TEST_F(Loading, NvrtcNewerThanTheDriverIsNamedWithTheRemedy) {
 TEST_F(Loading, ImageThatTheDriverRefusesIsAMiss) {
   run_new_engine();
   script.driver_version = script.nvrtc_version = 12040;
-  EXPECT_EQ(run_new_engine().compiles, 1);
+  EXPECT_EQ(run_new_engine().compiles, kVariants);
   EXPECT_EQ(run_new_engine().compiles, 0);
 }
 

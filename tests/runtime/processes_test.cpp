@@ -22,11 +22,13 @@ class Processes : public FakeGpu {
     return spawn([&] { return run_job(); });
   }
 
-  void expect_one_whole_kernel() {
+  void expect_whole_kernels() {
     const auto kernels = cache.files(cache::kKernelSuffix);
-    ASSERT_EQ(kernels.size(), 1);
-    EXPECT_EQ(cache::decode_kernel(cache::read_file(kernels[0]).value_or("")).condition,
-              cache::Condition::intact);
+    ASSERT_EQ(kernels.size(), 3) << "one for each variant";
+    for (const auto& path : kernels) {
+      EXPECT_EQ(cache::decode_kernel(cache::read_file(path).value_or("")).condition,
+                cache::Condition::intact);
+    }
   }
 };
 
@@ -48,7 +50,7 @@ TEST_F(Processes, SixteenColdStartsLeaveOneEntry) {
   for (pid_t& child : children) child = spawn_job();
   for (const pid_t child : children) EXPECT_TRUE(succeeded(child));
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");  // Nobody warns of a lost race.
-  expect_one_whole_kernel();
+  expect_whole_kernels();
   EXPECT_TRUE(cache.files(cache::kTemporarySuffix).empty());
 }
 
@@ -63,7 +65,7 @@ TEST_F(Processes, SuspendedOrKilledBuilderHoldsNobodyUp) {
   kill(builder, SIGKILL);
   EXPECT_FALSE(succeeded(builder));
   EXPECT_TRUE(succeeded(spawn_job()));
-  expect_one_whole_kernel();
+  expect_whole_kernels();
 }
 
 TEST_F(Processes, JobsSurviveOthersKillingDamagingAndPruning) {
@@ -102,7 +104,7 @@ TEST_F(Processes, JobsSurviveOthersKillingDamagingAndPruning) {
   waitpid(vandal, &status, 0);
   EXPECT_TRUE(WIFSIGNALED(status)) << "the damage stopped early";
   EXPECT_TRUE(succeeded(spawn_job()));
-  expect_one_whole_kernel();
+  expect_whole_kernels();
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 #include <malloc.h>
 
+#include <set>
 #include <thread>
 
 #include "generator/name.hpp"
 #include "runtime/cuda/resources.hpp"
+#include "runtime/tune/rehearsal.hpp"
 #include "tests/support/fake_gpu.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -64,47 +66,75 @@ TEST_F(Tuning, DefaultStaysUnlessBeatenByMoreThanTheNoise) {
   EXPECT_EQ(last.block_size, kDefaultBlockSize);
 }
 
-TEST_F(Tuning, LookaheadIsTunedAndStoredBothWays) {
+TEST_F(Tuning, LookaheadIsTunedAndStored) {
   script.execute = false;
-  std::vector<float> values(200'000);
   Probe probe(100'000);
-  probe.call.norm.scope = NormScope::per_head;
-  Tensor gradient = probe.call.tensors[0].input;
-  gradient.data = values.data();
-  for (const Problem& problem :
-       {resolve(probe.call), resolve_backward(probe.call, {{gradient, gradient}}, {})}) {
-    options.tune = false;
+  const Problem problem = resolve(probe.call);
+  options.tune = false;
+  new_engine().run(problem, nullptr);
+  const unsigned usual = last.tokens_ahead;
+  ASSERT_GT(usual, 0);
+  script.cost = [=](const auto& launch) { return launch.tokens_ahead == 2 * usual ? 5.0 : 10.0; };
+  for (const bool tune : {true, false}) {
+    options.tune = tune;
     new_engine().run(problem, nullptr);
-    const unsigned usual = last.tokens_ahead;
-    script.cost = [=](const auto& launch) { return launch.tokens_ahead == 2 * usual ? 5.0 : 10.0; };
-    for (const bool tune : {true, false}) {
-      options.tune = tune;
-      new_engine().run(problem, nullptr);
-      EXPECT_EQ(last.tokens_ahead, 2 * usual);
-      EXPECT_GT(usual, 0);
-    }
+    EXPECT_EQ(last.tokens_ahead, 2 * usual);
   }
 }
 
-TEST_F(Tuning, ALongWalkIsNotGivenAFarLookahead) {
+TEST_F(Tuning, AWalkIsTunedOnlyWhereItsTrialsHaveItsSize) {
   script.execute = false;
-  std::vector<float> values(20'000'000);
-  Probe probe(10'000'000);
-  Tensor gradient = probe.call.tensors[0].input;
-  gradient.data = values.data();
-  for (const NormScope scope : {NormScope::per_head, NormScope::across_heads}) {
-    probe.call.norm.scope = scope;
+  script.cost = [](const auto& launch) { return 1.0 + launch.tokens_ahead; };
+  for (const std::int64_t tokens : {10'000'000, 100'000}) {
+    std::vector<float> values(2 * tokens);
+    Probe probe(tokens);
+    probe.call.norm.scope = NormScope::per_head;
+    Tensor gradient = probe.call.tensors[0].input;
+    gradient.data = values.data();
     const Problem problem = resolve_backward(probe.call, {{gradient, gradient}}, {});
     options.tune = false;
     new_engine().run(problem, nullptr);
     const unsigned usual = last.tokens_ahead;
-    script.cost = [=](const auto& launch) { return launch.tokens_ahead > usual ? 5.0 : 10.0; };
     options.tune = true;
     Engine engine = new_engine();
     engine.run(problem, nullptr);
-    EXPECT_EQ(engine.statistics().tunings, 1);
-    EXPECT_LE(last.tokens_ahead, usual);
-    EXPECT_EQ(last.tokens_ahead < usual, scope == NormScope::across_heads);
+    const bool fits = moved_bytes(problem) <= kWholeTrialBytes;
+    EXPECT_EQ(fits, tokens == 100'000);
+    EXPECT_EQ(engine.statistics().tunings, fits ? 1 : 0);
+    EXPECT_EQ(last.tokens_ahead < usual, fits);
+  }
+}
+
+TEST_F(Tuning, ASmallFirstCallIsNotTuned) {
+  script.execute = false;
+  script.l2_bytes = 64'000;
+  for (const std::int64_t tokens : {1000, 1001}) {
+    Engine engine = new_engine();
+    Probe(tokens).run(engine);
+    EXPECT_EQ(engine.statistics().tunings, tokens == 1000 ? 0 : 1);
+  }
+}
+
+TEST_F(Tuning, TheFirstCallLoadsWhatRecordsNameForOtherSizes) {
+  script.execute = options.tune = false;
+  store_record([](auto&) {});
+  Engine engine = new_engine();
+  Probe(1000).run(engine);
+  const std::uint64_t compiles = engine.statistics().compiles;
+  Probe().run(engine);
+  EXPECT_TRUE(last.kernel.ends_with("-h2-stream_both"));
+  EXPECT_EQ(engine.statistics().compiles, compiles);
+}
+
+TEST_F(Tuning, ARecordOfASmallKernelServesOnlyPlainCalls) {
+  options.tune = false;
+  store_record([](auto& record) { record.kernel += "-small"; });
+  Probe probe;
+  for (const bool plain : {true, false}) {
+    if (!plain) probe.call.token_range = {0, 0};
+    Engine engine = new_engine();
+    probe.run(engine);
+    EXPECT_EQ(last.kernel.ends_with("-small"), plain) << last.kernel;
   }
 }
 
@@ -173,15 +203,14 @@ TEST_F(Tuning, RecordThatCannotBeFollowedGivesWayToTheDefault) {
   }
 }
 
-TEST_F(Tuning, FirstCallInsideACaptureTunesOnlyLater) {
+TEST_F(Tuning, FirstCallInsideACaptureIsNotTuned) {
   Engine engine = new_engine();
   const WorkStream stream(engine.gpu_side().driver);
   Probe captured;
   EXPECT_TRUE(survives_capture(stream, [&] { captured.run(engine, stream.get()); }));
+  EXPECT_TRUE(Probe().run(engine, stream.get()));
   EXPECT_EQ(engine.statistics().tunings, 0);
   EXPECT_TRUE(cache.files(cache::kTuningSuffix).empty());
-  EXPECT_TRUE(Probe().run(engine, stream.get()));
-  EXPECT_EQ(engine.statistics().tunings, 1);
 }
 
 TEST_F(Tuning, AnotherThreadsCaptureSurvives) {
@@ -192,17 +221,31 @@ TEST_F(Tuning, AnotherThreadsCaptureSurvives) {
   EXPECT_EQ(engine.statistics().tunings, 1);
 }
 
-TEST_F(Tuning, LengthsAndStartFramesAddNoKernels) {
+TEST_F(Tuning, NoCallAfterTheFirstCompilesLoadsOrWaits) {
   script.execute = false;
   Engine engine = new_engine();
-  Probe probe(2000);
-  for (std::int64_t length = 1; length <= 2000; ++length) {
-    probe.call.tensors[0].input.shape[0] = probe.call.tensors[0].output.shape[0] = length;
-    probe.call.positions = Grid{.sizes = {length}, .origin = {length % 1000}};
-    probe.run(engine);
+  Probe probe(1 << 20);
+  Operand& operand = probe.call.tensors[0];
+  std::set<std::string> kernels;
+  std::optional<Statistics> first;
+  int waits = 0;
+  for (std::int64_t length = 1; length <= 1 << 16; length += 1 + length / 3) {
+    for (const std::int64_t heads : {1, 16}) {
+      operand.input.shape = operand.output.shape = {length, heads, 2};
+      probe.call.positions = Grid{.sizes = {length}, .origin = {length % 1000}};
+      probe.run(engine);
+      kernels.insert(last.kernel);
+      if (first) continue;
+      first = engine.statistics();
+      waits = tally.synchronisations;
+    }
   }
-  EXPECT_EQ(engine.statistics().compiles, 1);
-  EXPECT_EQ(engine.statistics().tunings, 11) << "one for each power of two from 1 to 1024";
+  EXPECT_EQ(kernels.size(), 3);
+  EXPECT_EQ(first.value().compiles, kernels.size());
+  EXPECT_EQ(engine.statistics().compiles, kernels.size());
+  EXPECT_EQ(engine.statistics().cache_hits, 0);
+  EXPECT_EQ(engine.statistics().tunings, 1);
+  EXPECT_EQ(tally.synchronisations, waits);
 }
 
 TEST_F(Tuning, AMillionWarmCallsWaitForNothingAndKeepNoMemory) {

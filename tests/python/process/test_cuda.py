@@ -81,7 +81,7 @@ def test_lengths_and_start_frames_compile_nothing_new():
         y = apply(x[:, :length], table=table, **place)
     after = rope_jit.statistics()
     assert after.compiles - before.compiles <= 4
-    assert after.tunings - before.tunings <= 16
+    assert after.tunings == before.tunings
     assert_within_bound(
         y, rotate(x.double(), grid_angles(angles, [(2, 30, 30)], 2000, (1000, 0, 0)))
     )

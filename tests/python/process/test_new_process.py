@@ -111,7 +111,7 @@ def test_the_first_call_ever_may_be_captured_and_tuning_rotates_nothing(run_pyth
         assert counts.compiles >= 1 and counts.launches == 1 and counts.tunings == 0, counts
 
         rope_jit.apply(x, table=table, inplace=True)
-        assert rope_jit.statistics().tunings == 1
+        assert rope_jit.statistics().compiles == counts.compiles
         assert torch.equal(x, y)
         """
     )

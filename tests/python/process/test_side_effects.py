@@ -31,7 +31,7 @@ def test_signals_during_the_first_compile_reach_their_handlers(run_python):
         done.set()
         sender.join()
         assert abs(y[0, 0, 1].item() - 1.381773) < 1e-5  # cos 1 + sin 1
-        assert rope_jit.statistics().compiles == 1, rope_jit.statistics()
+        assert rope_jit.statistics().compiles == 3, rope_jit.statistics()
         assert seen == numbers, seen
         """
     )
@@ -46,7 +46,7 @@ def test_another_thread_may_synchronise_the_device_during_tuning(run_python):
         import rope_jit
         from support.oracle import angle_table, assert_within_bound, rotate_pairs
 
-        angles, x = angle_table(4096, 64, "cuda"), torch.randn(1, 4096, 8, 128, device="cuda")
+        angles, x = angle_table(4096, 64, "cuda"), torch.randn(1, 4096, 32, 128, device="cuda")
         cos, sin, done = angles.cos().float(), angles.sin().float(), threading.Event()
 
         def synchronise():
@@ -56,12 +56,13 @@ def test_another_thread_may_synchronise_the_device_during_tuning(run_python):
         with ThreadPoolExecutor(1) as pool:
             other = pool.submit(synchronise)
             try:
-                for power in range(1, 13):
-                    y = rope_jit.apply(x[:, : 2**power], cos=cos, sin=sin)
+                for head_dim in (64, 96, 128):
+                    pairs = head_dim // 2
+                    y = rope_jit.apply(x[..., :head_dim], cos=cos[:, :pairs], sin=sin[:, :pairs])
             finally:
                 done.set()
             other.result()
-        assert rope_jit.statistics().tunings == 12, rope_jit.statistics()
+        assert rope_jit.statistics().tunings == 3, rope_jit.statistics()
         assert_within_bound(y, rotate_pairs(x.double(), cos, sin))
         """,
         ROPE_JIT_LOG="1",
@@ -75,7 +76,7 @@ def test_another_thread_may_capture_during_tuning(run_python):
         import torch
         import rope_jit
 
-        x, angles = torch.ones(1, 2048, 8, 128, device="cuda"), torch.ones(2048, 64, device="cuda")
+        x, angles = torch.ones(1, 2048, 32, 128, device="cuda"), torch.ones(2048, 64, device="cuda")
         count, stream = torch.zeros(1, device="cuda").add_(1), torch.cuda.Stream()
 
         def rotate():
