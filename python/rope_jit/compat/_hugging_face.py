@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rope_jit._call.options import Options
+from rope_jit._internals import assert_async
 
 # What an error suggests if tokens and heads seem swapped, by the tables' rank and the layout.
 OTHER_LAYOUT = {
@@ -15,6 +16,8 @@ OTHER_LAYOUT = {
     (2, "bhsd"): "unsqueeze_dim=1",
     (2, "bshd"): "cos[None] and sin[None], with tensors [B, H, S, D],",
 }
+# An older Inductor may drop assertions. A wrong table then gives NaN, which nobody will overlook.
+_KEEPS_ASSERTIONS = bool(torch.__version__ >= "2.11.0.dev")
 
 
 def layout_of(q: Tensor, table_rank: int, unsqueeze_dim: int) -> Literal["bshd", "bhsd"]:
@@ -28,6 +31,29 @@ def layout_of(q: Tensor, table_rank: int, unsqueeze_dim: int) -> Literal["bshd",
         f"unsqueeze_dim is {unsqueeze_dim} for tables of {table_rank} dimensions and q "
         f"{list(q.shape)}; it must name the heads of [B, H, S, D], [B, S, H, D] or [T, H, D]"
     )
+
+
+def checked_in_graph(sin: Tensor, head_dim: int) -> Tensor:
+    """Return `sin`, and have a compiled graph stop if it has a column per pair, not per channel.
+
+    Such a table would rotate half as many channels as were meant. An eager call is refused by
+    the option `check_columns`, which graphs drop because it waits for the GPU.
+    """
+    half, is_odd = sin.shape[-1] // 2, sin.shape[-1] % 2 != 0
+    if not torch.compiler.is_compiling() or is_odd or 4 * half > head_dim:
+        return sin
+
+    def differ(a: Tensor, b: Tensor) -> Tensor:
+        return ((a < b) | (a > b)).any()  # Unlike `!=`, this ignores NaN.
+
+    repeats = ~(differ(sin[..., :half], sin[..., half:]) & differ(sin[..., ::2], sin[..., 1::2]))
+    assert_async(
+        repeats,
+        "the columns of sin are read as one for each rotated channel, but they do not repeat; for "
+        "a table with a column per pair, repeat its values or pass rotary_dim to a function that "
+        "takes it",
+    )
+    return sin if _KEEPS_ASSERTIONS else torch.where(repeats, sin, torch.nan)
 
 
 def by_axes(cos: Tensor, sin: Tensor, mrope_section: Sequence[int]) -> Options:

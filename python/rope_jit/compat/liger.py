@@ -7,7 +7,7 @@ from torch import Tensor
 from rope_jit._apply import apply, dispatch
 from rope_jit._call.options import Options
 from rope_jit.compat._common import refuse_rank, refuse_rows, uploaded
-from rope_jit.compat._hugging_face import OTHER_LAYOUT, by_axes, layout_of
+from rope_jit.compat._hugging_face import OTHER_LAYOUT, by_axes, checked_in_graph, layout_of
 
 __all__ = [
     "liger_llama4_text_rotary_pos_emb",
@@ -118,6 +118,7 @@ def _first_columns(cos: Tensor, sin: Tensor, head_dim: int, width: int | None) -
     columns = cos.shape[-1]
     if width is None and 2 * columns <= head_dim:
         # Either a partial rotation, whose columns repeat, or GPT-OSS's column for each pair.
+        sin = checked_in_graph(sin, head_dim)
         return {"cos": cos, "sin": sin, "rotary_dim": columns, "check_columns": True}
     width = min(columns, head_dim) // 2 * 2 if width is None else width
     if columns > width // 2:

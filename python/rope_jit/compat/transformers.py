@@ -10,7 +10,7 @@ from torch import Tensor
 from rope_jit._apply import dispatch
 from rope_jit._call.options import Options
 from rope_jit.compat._common import refuse_rows
-from rope_jit.compat._hugging_face import OTHER_LAYOUT, by_axes, layout_of
+from rope_jit.compat._hugging_face import OTHER_LAYOUT, by_axes, checked_in_graph, layout_of
 
 __all__ = ["apply_multimodal_rotary_pos_emb", "apply_rotary_pos_emb"]
 
@@ -40,7 +40,7 @@ def apply_rotary_pos_emb(
         refuse_rows(table[-2], q, tokens, OTHER_LAYOUT[len(table), layout])
     options: Options = {"cos": cos, "sin": sin, "rotary_dim": table[-1], "layout": layout}
     if table[-1] != shape[-1]:
-        options["check_columns"] = True
+        options["sin"], options["check_columns"] = checked_in_graph(sin, shape[-1]), True
     q, k = dispatch((q, k), options)
     return q, k
 

@@ -12,6 +12,7 @@ import torch
 import rope_jit
 from support.models import calls
 from support.small_models import MODELS, assert_same, build, counted, gradients
+from support.smollm import load_smollm
 from support.versions import IS_OLDEST, not_on_oldest, when_compiled
 
 transformers = pytest.importorskip("transformers")
@@ -221,20 +222,7 @@ def test_each_convention_keeps_values_and_dtype(
 
 
 def test_smollm2_generates_the_same_text(device):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    hub = pytest.importorskip("huggingface_hub")
-    if hub.try_to_load_from_cache(name, "model.safetensors") is None:
-        try:  # One quick question first: loading would retry for minutes without a network.
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, "model.safetensors"), timeout=5)
-        except Exception as error:
-            pytest.skip(f"{name} is neither cached nor reachable: {error!r}")
-        cached = False
-    else:
-        cached = True
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=cached)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, local_files_only=cached
-    ).to(device)
+    model, tokenizer = load_smollm(device)
     prompt = tokenizer("The three primary colours are", return_tensors="pt").to(device)
 
     def generate():
