@@ -12,7 +12,10 @@ template <class T, class Team> DEVICE void process(const Job<T>& job, Team& /*te
   const auto dequantise = find_dequantiser(row);
   const auto rotation = find_rotation(job);
   const auto store = find_store(row.job);
-  const auto quantise = find_requantiser(row, dequantise);
+  const auto quantise = find_requantiser(row);
+  if constexpr (T::kFindsScales) {
+    copy_scales(row.job, dequantise);
+  }
   UNROLL(j, kHeads) {
     if constexpr (T::kShufflesResults) {
       if (is_beyond_tensor(job, j)) break;

@@ -8,15 +8,17 @@
 
 // The block of channels, with one dynamic scale, that holds a part of the lane.
 template <class T> DEVICE int block_of(const Job<T>& job, int part) {
+  if (T::kScaleBlocks == 1) return 0;
   return (job.channels.first + part * job.channels.gap) / (T::kHeadDim / T::kScaleBlocks);
 }
 
-template <class T>
-DEVICE float& scale_in(const ViewParams& view, const Job<T>& job, int j, int part) {
+// Returns the function from a head j and a part to the address of their scale.
+template <class T> DEVICE auto scale_addresses(const Job<T>& job, const ViewParams& view) {
   const i64 row = job.sample * view.batch + job.token * view.token + job.head * view.head;
-  const i64 block = T::kScaleBlocks == 1 ? 0 : block_of(job, part) * view.channel;
   const i64 step = settled(job.tensor.groups * view.head);
-  return *reinterpret_cast<float*>(view.data + settled(row + block) + j * step);
+  char* first[kParts];
+  UNROLL(part, kParts) first[part] = view.data + settled(row + block_of(job, part) * view.channel);
+  return [=](int j, int part) { return reinterpret_cast<float*>(first[part] + j * step); };
 }
 
 struct Dequantiser {
@@ -30,13 +32,18 @@ struct Dequantiser {
 
 template <class T> DEVICE Dequantiser find_dequantiser([[maybe_unused]] const SourceRow<T>& row) {
   Dequantiser found;
-  UNROLL(i, kHeads * kParts) {
-    const int j = i / kParts, part = i % kParts;
-    found.scale[j][part] = 1.0F;
-    if constexpr (T::kFindsScales) {
-      const Job<T>& job = row.source;
-      if (!has_head(job, j) || !job.channels.has[part]) continue;
-      found.scale[j][part] = scale_in(shift_params(job.p).scales[place_of(row.job)], job, j, part);
+  UNROLL(i, kHeads * kParts) found.scale[i / kParts][i % kParts] = 1.0F;
+  if constexpr (T::kFindsScales) {
+    const Job<T>& job = row.source;
+    const auto at = scale_addresses(job, shift_params(job.p).scales[place_of(job)]);
+    UNROLL(j, kHeads) {
+      UNROLL(part, kParts) {
+        if (T::kScaleBlocks == 1 && part > 0) {
+          found.scale[j][part] = found.scale[j][0];
+        } else if (has_head(job, j) && job.channels.has[part]) {
+          found.scale[j][part] = *at(j, part);
+        }
+      }
     }
   }
   return found;
@@ -54,26 +61,29 @@ template <class T> DEVICE bool is_changed(const Job<T>& job, [[maybe_unused]] in
   return changed && job.tensor.rotate;
 }
 
-// Returns the function that rounds the values of head j. What is not changed keeps its bits and
-// its scale.
-template <class T>
-DEVICE auto find_requantiser(const SourceRow<T>& row, [[maybe_unused]] const Dequantiser& old) {
-  Job<T> changed = row.job, target = row.job;
-  UNROLL(part, kParts) changed.channels.has[part] &= is_changed(row.job, part);
-  if constexpr (T::kFindsScales) {
+// Gives the blocks that are not changed their old scales, in the output's row.
+template <class T> DEVICE void copy_scales(Job<T> job, const Dequantiser& old) {
+  UNROLL(part, kParts) {
+    const int channel = job.channels.first + part * job.channels.gap;
+    const bool begins_block = channel % (T::kHeadDim / T::kScaleBlocks) == 0;
+    if (is_changed(job, part) || !job.channels.has[part] || !begins_block) continue;
+    Job<T> target = job;
     move_to_slot(target);
+    const auto at = scale_addresses(target, job.p.found[place_of(job)]);
+    UNROLL(j, kHeads) {
+      if (has_head(target, j)) *at(j, part) = old.scale[j][part];
+    }
   }
-  return [&, target, quantise = find_quantiser(changed)](int j, const Values& x) {
+}
+
+// Returns the function that rounds the values of head j. What is not changed keeps its bits.
+template <class T> DEVICE auto find_requantiser(const SourceRow<T>& row) {
+  Job<T> changed = row.job;
+  UNROLL(part, kParts) changed.channels.has[part] &= is_changed(row.job, part);
+  return [&row, quantise = find_quantiser(changed)](int j, const Values& x) {
     auto slice = quantise(j, x);
     UNROLL(part, kParts) {
-      if (is_changed(target, part)) continue;
-      slice.part[part] = row.tile.head[j].part[part];
-      if constexpr (T::kFindsScales) {
-        const int channel = target.channels.first + part * target.channels.gap;
-        const bool begins_block = channel % (T::kHeadDim / T::kScaleBlocks) == 0;
-        if (begins_block && target.channels.has[part] && has_head(target, j))
-          scale_in(target.p.found[place_of(target)], target, j, part) = old.scale[j][part];
-      }
+      if (!is_changed(row.job, part)) slice.part[part] = row.tile.head[j].part[part];
     }
     return slice;
   };
