@@ -25,6 +25,8 @@ Rule rule_for(const Operation& operation, const Lanes& lanes) {
   const int bytes = values * size_of(operation.tensors[0].input);
   // With only a pair or two in a lane, the work itself is next to nothing.
   if (bytes < 16) return {14, registers_to_spare && lanes.width == 1 ? kMaxHeadsPerThread : 4};
+  // A shift with scales has the most to share: slots, sines, and the scales' addresses.
+  if (operation.shift && operation.finds_scales()) return {15, kMaxHeadsPerThread};
   // Sines, or an axis for each pair, double the cost that the heads share.
   if (operation.table == TableKind::frequencies || operation.table == TableKind::angles ||
       operation.axis_order == AxisOrder::round_robin)
