@@ -27,6 +27,8 @@ Rule rule_for(const Operation& operation, const Lanes& lanes) {
   if (bytes < 16) return {14, registers_to_spare && lanes.width == 1 ? kMaxHeadsPerThread : 4};
   // A shift with scales has the most to share: slots, sines, and the scales' addresses.
   if (operation.shift && operation.finds_scales()) return {15, kMaxHeadsPerThread};
+  // Scattered rows of wider types are bound by memory, and gain a little from more threads.
+  if (operation.shift && alone && bytes > 16) return {15, 3};
   // Sines, or an axis for each pair, double the cost that the heads share.
   if (operation.table == TableKind::frequencies || operation.table == TableKind::angles ||
       operation.axis_order == AxisOrder::round_robin)
