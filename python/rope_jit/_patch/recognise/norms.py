@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rope_jit import _native
 from rope_jit._patch.expressions import (
     DTYPES,
     Call,
@@ -20,7 +21,7 @@ from rope_jit._patch.recognise.phantoms import Phantom, Read, Write
 
 # What a report calls each `norm_kind`.
 NAMES = {"rms": "RMSNorm", "layer": "LayerNorm", "l2": "L2 norm"}
-WIDEST_HEAD, MOST_HEADS = 1024, 512
+WIDEST_HEAD, MOST_HEADS = _native.max_head_dim, _native.max_heads_under_one_norm
 
 _OTHER = "its arithmetic is not that of RMSNorm, LayerNorm or an L2 norm over the last dimension"
 _POWERS = {"rsqrt": -0.5, "sqrt": 0.5, "reciprocal": -1.0}
