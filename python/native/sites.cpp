@@ -9,12 +9,12 @@ namespace {
 
 // NOLINTBEGIN(*-non-const-global-variables): each finds its offset at its first use, under the GIL.
 struct {
-  Slot family{"family"}, root{"root"}, value{"value"}, steps{"steps"}, tensor{"_tensor"};
+  Slot storage{"storage"}, root{"root"}, value{"value"}, steps{"steps"}, tensor{"_tensor"};
 } of_lazy;
 struct {
   Slot scope{"scope"}, sources{"sources"}, grad{"grad"}, root{"root"}, base{"base"};
   Slot tensor{"tensor"}, is_waiting{"is_waiting"}, is_taken{"is_taken"};
-} of_family;
+} of_storage;
 struct {
   Slot plans{"plans"};
 } of_value;
@@ -113,19 +113,19 @@ struct Sites::Inputs {
   bool is_waiting = false;
 };
 
-Sites::Sites(const PyTorch& (*torch)(), nb::handle lazy_type, nb::handle family_type,
+Sites::Sites(const PyTorch& (*torch)(), nb::handle lazy_type, nb::handle storage_type,
              nb::handle describe)
     : torch_(torch),
       lazy_type_(nb::borrow(lazy_type)),
-      family_type_(nb::borrow(family_type)),
+      storage_type_(nb::borrow(storage_type)),
       describe_(nb::borrow(describe)) {}
 
 /// The value of a `Lazy` that is not real yet and that nothing has been written to, or else null.
 nb::handle Sites::current(nb::handle lazy) const {
-  const nb::handle family = of_lazy.family(lazy);
-  const bool is_current = of_lazy.root(lazy).is(of_family.root(family)) &&
+  const nb::handle storage = of_lazy.storage(lazy);
+  const bool is_current = of_lazy.root(lazy).is(of_storage.root(storage)) &&
                           of_lazy.tensor(lazy).is_none() &&
-                          of_family.grad(family).is(truth(torch_().is_grad_enabled()));
+                          of_storage.grad(storage).is(truth(torch_().is_grad_enabled()));
   return is_current ? of_lazy.value(lazy) : nb::handle();
 }
 
@@ -231,11 +231,11 @@ Sites::Inputs Sites::gather(nb::handle site, nb::handle scope, nb::handle tensor
       set_item(inputs.numbers, place++, number_of(tensor));
       continue;
     }
-    const nb::handle family = of_lazy.family(tensor);
-    inputs.sources.update(of_family.sources(family));
-    inputs.is_waiting |= is_true(of_family.is_waiting(family));
-    of_family.is_waiting.set(family, Py_False);
-    of_family.is_taken.set(family, Py_True);
+    const nb::handle storage = of_lazy.storage(tensor);
+    inputs.sources.update(of_storage.sources(storage));
+    inputs.is_waiting |= is_true(of_storage.is_waiting(storage));
+    of_storage.is_waiting.set(storage, Py_False);
+    of_storage.is_taken.set(storage, Py_True);
   }
   return inputs;
 }
@@ -257,30 +257,30 @@ nb::object Sites::call(nb::handle site, nb::handle scope, nb::handle callee, nb:
                   given, named);
   }
   const auto lazy_of = [&](nb::handle value) {
-    return new_lazy(new_family(scope, value, inputs), value, value, nb::tuple());
+    return new_lazy(new_storage(scope, value, inputs), value, value, nb::tuple());
   };
   return of_plan.container(plan).is_none() ? lazy_of(item_of(values, 0))
                                            : map_items(values, lazy_of);
 }
 
-nb::object Sites::new_family(nb::handle scope, nb::handle value, const Inputs& inputs) const {
-  nb::object family = new_object(family_type_);
-  of_family.scope.set(family, scope);
-  of_family.sources.set(family, inputs.sources);
-  of_family.grad.set(family, truth(torch_().is_grad_enabled()));
-  of_family.is_waiting.set(family, truth(inputs.is_waiting));
-  of_family.root.set(family, value);
-  of_family.base.set(family, Py_None);
-  of_family.tensor.set(family, Py_None);
-  of_family.is_taken.set(family, Py_False);
-  append(of_scope.pending(scope), checked(PyWeakref_NewRef(family.ptr(), nullptr)));
-  return family;
+nb::object Sites::new_storage(nb::handle scope, nb::handle value, const Inputs& inputs) const {
+  nb::object storage = new_object(storage_type_);
+  of_storage.scope.set(storage, scope);
+  of_storage.sources.set(storage, inputs.sources);
+  of_storage.grad.set(storage, truth(torch_().is_grad_enabled()));
+  of_storage.is_waiting.set(storage, truth(inputs.is_waiting));
+  of_storage.root.set(storage, value);
+  of_storage.base.set(storage, Py_None);
+  of_storage.tensor.set(storage, Py_None);
+  of_storage.is_taken.set(storage, Py_False);
+  append(of_scope.pending(scope), checked(PyWeakref_NewRef(storage.ptr(), nullptr)));
+  return storage;
 }
 
-nb::object Sites::new_lazy(nb::handle family, nb::handle root, nb::handle value,
+nb::object Sites::new_lazy(nb::handle storage, nb::handle root, nb::handle value,
                            nb::handle steps) const {
   nb::object lazy = new_object(lazy_type_);
-  of_lazy.family.set(lazy, family);
+  of_lazy.storage.set(lazy, storage);
   of_lazy.root.set(lazy, root);
   of_lazy.value.set(lazy, value);
   of_lazy.steps.set(lazy, steps);
@@ -302,7 +302,7 @@ nb::object Sites::view(nb::handle lazy, nb::handle name, nb::handle given, nb::h
   const auto lazy_of = [&](nb::handle result) {
     const nb::object step = tuple_of(item_of(result, 1));
     const nb::object steps = checked(PySequence_Concat(of_lazy.steps(lazy).ptr(), step.ptr()));
-    return new_lazy(of_lazy.family(lazy), of_lazy.root(lazy), item_of(result, 0), steps);
+    return new_lazy(of_lazy.storage(lazy), of_lazy.root(lazy), item_of(result, 0), steps);
   };
   static const nb::handle one = text("view");
   static const nb::handle several = text("views");

@@ -11,7 +11,7 @@ class Sites {
  public:
   /// `torch` is first called when it is needed, since that counts the GPUs. `describe` gives the
   /// key of an argument that is neither a plain tensor nor a current `Lazy`.
-  Sites(const PyTorch& (*torch)(), nb::handle lazy_type, nb::handle family_type,
+  Sites(const PyTorch& (*torch)(), nb::handle lazy_type, nb::handle storage_type,
         nb::handle describe);
 
   /// Returns the key under which a `Prover` keeps the plan for what a guard has read.
@@ -35,14 +35,14 @@ class Sites {
   [[nodiscard]] Found find(nb::handle prover, nb::handle callee, nb::handle given,
                            nb::handle named) const;
   [[nodiscard]] Inputs gather(nb::handle site, nb::handle scope, nb::handle tensors) const;
-  [[nodiscard]] nb::object new_family(nb::handle scope, nb::handle value,
-                                      const Inputs& inputs) const;
-  [[nodiscard]] nb::object new_lazy(nb::handle family, nb::handle root, nb::handle value,
+  [[nodiscard]] nb::object new_storage(nb::handle scope, nb::handle value,
+                                       const Inputs& inputs) const;
+  [[nodiscard]] nb::object new_lazy(nb::handle storage, nb::handle root, nb::handle value,
                                     nb::handle steps) const;
 
   const PyTorch& (*torch_)();
   nb::object lazy_type_;
-  nb::object family_type_;
+  nb::object storage_type_;
   nb::object describe_;
 };
 

@@ -84,7 +84,7 @@ class Planner:
     def _site(self, role: Role, sources: list[str], is_entry: bool = False) -> Any:
         """Return the site of a call. Modules with the same findings share their rewritten code."""
         if isinstance(role, SiteRole):
-            code = getattr(role.function, "__code__", None) if role.doubt is None else None
+            code = getattr(role.function, "__code__", None) if role.refusal is None else None
             question = Question(role.kind, self._progress.exact)
             waits = role.kind == ROTATION or role.norm_side is None
             return Site(
@@ -208,6 +208,6 @@ def _key(role: Role) -> Any:
             role.place,
             role.is_lazy,
             role.norm_side,
-            role.doubt is None,
+            role.refusal is None,
         )
     return role.kind, id(role.function)

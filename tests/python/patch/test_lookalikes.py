@@ -17,9 +17,9 @@ from support.stand_ins import Calls, Normed, ScaleNorm, assert_same, heads, turn
 
 def compare(module, *inputs):
     """Return the report of a patched copy, after checking it against the stock module."""
-    twin = copy.deepcopy(module)
-    report, results = rope_jit.patch(twin), []
-    for each in (twin, module):
+    patched = copy.deepcopy(module)
+    report, results = rope_jit.patch(patched), []
+    for each in (patched, module):
         torch.manual_seed(1)
         results.append(each(*inputs))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

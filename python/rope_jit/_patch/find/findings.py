@@ -27,7 +27,7 @@ class SiteRole:
     kind: str
     function: Any
     place: Place
-    doubt: str | None  # Why a call with made-up arguments was not taken. A real one may still be.
+    refusal: str | None  # Why a call with made-up arguments was not taken. A real one may still be.
     norm: str | None = None  # Its own kind, or that of the norm which is expected in its launch.
     norm_side: str | None = None
     lifted: Lifted | None = None
@@ -42,10 +42,12 @@ class SiteRole:
         """Return what the report expects of a module that `rotates`, or of one that does not."""
         if self.kind == "rotation":
             return (
-                Outcome(*self.place[:2], self.doubt, self.norm, self.norm_side) if rotates else None
+                Outcome(*self.place[:2], self.refusal, self.norm, self.norm_side)
+                if rotates
+                else None
             )
-        if self.doubt is not None:
-            return Outcome(*self.place[:2], self.doubt)
+        if self.refusal is not None:
+            return Outcome(*self.place[:2], self.refusal)
         return (
             None
             if self.norm_side and rotates
@@ -94,14 +96,14 @@ class Use:
 
 
 @dataclass
-class Habits:
+class Traits:
     """What a function and its helpers were seen to do."""
 
     multiplies: bool = False
     shows_rotation: bool = False
     calls_modules: bool = False
 
-    def add(self, other: "Habits") -> None:
+    def add(self, other: "Traits") -> None:
         self.multiplies |= other.multiplies
         self.shows_rotation |= other.shows_rotation
         self.calls_modules |= other.calls_modules
@@ -117,7 +119,7 @@ class Frame:
     # A child module is patched by itself, and so is entered only for lazy tensors that cross.
     child: Any = None
     roles: dict[Any, "Role"] = field(default_factory=dict)
-    habits: Habits = field(default_factory=Habits)
+    traits: Traits = field(default_factory=Traits)
     entering: set[Use] = field(default_factory=set)
     passing: set[Use] = field(default_factory=set)  # It returns them, or does not need them.
     left: dict[str, str] = field(default_factory=dict)  # Rotations that no site can reach.

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from rope_jit._patch.find import patterns, source
-from rope_jit._patch.find.findings import Habits
+from rope_jit._patch.find.findings import Traits
 from rope_jit._patch.run.lazy import CASTS, STEPS
 from rope_jit._patch.run.scope import JOINS
 
@@ -49,13 +49,13 @@ def step_name(callee: Any, node: ast.Call) -> str | None:
 class Outline:
     names: list[str]
     private: dict[str, source.Definition]
-    habits: Habits
+    traits: Traits
     joins: bool
 
 
 @functools.lru_cache(maxsize=1024)
 def outline_of(node: source.Definition) -> Outline:
     calls = {patterns.called_name(each) for each in ast.walk(node) if isinstance(each, ast.Call)}
-    habits = Habits(patterns.has_product(node), patterns.shows_rotation(node))
+    traits = Traits(patterns.has_product(node), patterns.shows_rotation(node))
     joins = any(each.__name__ in calls for each in JOINS)
-    return Outline(source.bindings(node), source.private_functions(node), habits, joins)
+    return Outline(source.bindings(node), source.private_functions(node), traits, joins)

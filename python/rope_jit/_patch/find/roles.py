@@ -14,11 +14,11 @@ from rope_jit._patch.find import lifting, patterns, source
 from rope_jit._patch.find.findings import (
     CutRole,
     Frame,
-    Habits,
     Lifted,
     Role,
     SiteRole,
     StepRole,
+    Traits,
     Use,
 )
 from rope_jit._patch.find.flow import Flow, Visit
@@ -43,8 +43,8 @@ class Catalogue:
     """What one call of `patch` has learnt of functions, which layers share."""
 
     guesser: Guesser
-    # The habits of calls in which nothing was found, with the objects whose ids are in the key.
-    plain: dict[Any, tuple[Habits, Any]] = field(default_factory=dict)
+    # The traits of calls in which nothing was found, with the objects whose ids are in the key.
+    plain: dict[Any, tuple[Traits, Any]] = field(default_factory=dict)
     lifted: dict[Any, Lifted | None] = field(default_factory=dict)
 
 
@@ -194,16 +194,16 @@ class Reader(Flow):
         lifted = self.catalogue.lifted[key]
         if lifted is None or not all(each in self.scopes[-1] for each in lifted.free):
             return None
-        habits = outline_of(lifted.node).habits
+        traits = outline_of(lifted.node).traits
         given, named = arguments.known()
         named |= {each: self.scopes[-1][each].known for each in lifted.free}
-        if not habits.multiplies:
+        if not traits.multiplies:
             return None
-        is_shown, doubt = self.catalogue.guesser.rotation(lifted.function, given, named, True)
-        is_likely = habits.shows_rotation and not any(
+        is_shown, refusal = self.catalogue.guesser.rotation(lifted.function, given, named, True)
+        is_likely = traits.shows_rotation and not any(
             isinstance(each, Module) for each in named.values()
         )
-        role = SiteRole(ROTATION, lifted.function, place, doubt, lifted=lifted)
+        role = SiteRole(ROTATION, lifted.function, place, refusal, lifted=lifted)
         return role if is_shown or is_likely else None
 
     def _call_inner(self, node: ast.Call, inner: source.Definition, arguments: Arguments) -> Value:
@@ -219,7 +219,7 @@ class Reader(Flow):
         if (role := self._role(key, new)) is None:
             return self._opaque(arguments)
         role.is_live |= self.live
-        self.visits[-1].frame.habits.add(Habits(multiplies=True, shows_rotation=True))
+        self.visits[-1].frame.traits.add(Traits(multiplies=True, shows_rotation=True))
         first = [use.role for each in arguments.values()[:1] for use, _ in each.marks]
         cuts = {each for each in first if isinstance(each, CutRole)}
         for use, is_real in frozenset().union(*(value.marks for value in arguments.values())):
@@ -267,7 +267,7 @@ class Reader(Flow):
         given, named = arguments.known()
         has_layers = callee is owner and isinstance(owner, Module) and has_matrix(owner)
         self.latest = None if has_layers else self.latest
-        self.visits[-1].frame.habits.calls_modules |= has_layers
+        self.visits[-1].frame.traits.calls_modules |= has_layers
 
         norm = None
         is_candidate = (
@@ -283,7 +283,7 @@ class Reader(Flow):
             kind, reason = guesser.norm(callee, given, named)
             place = self._place(NORM, patterns.called_name(key) or name, key)
             if kind is not None:
-                self.visits[-1].frame.habits.calls_modules = True
+                self.visits[-1].frame.traits.calls_modules = True
                 return self._normalise(key, SiteRole(NORM, function, place, None, kind), arguments)
             names = [name, *getattr(getattr(function, "__code__", None), "co_names", ())]
             norm = (
@@ -293,24 +293,24 @@ class Reader(Flow):
             )
 
         scopes, latest = [dict(scope) for scope in self.scopes], self.latest
-        frame, habits, result = self._follow(callee, function, owner, key, arguments)
-        self.visits[-1].frame.habits.add(
-            habits if frame is None or frame.child is None else Habits()
+        frame, traits, result = self._follow(callee, function, owner, key, arguments)
+        self.visits[-1].frame.traits.add(
+            traits if frame is None or frame.child is None else Traits()
         )
         role, place = None, self._place(ROTATION, name, key)
         inner = frame.sites(every=True) if frame else []
         rotates_inside = any(each.kind == ROTATION for each in inner)
         is_module = isinstance(owner, Module) and (key is None or callee is owner)
         is_wrapper = is_module and rotates_inside
-        if habits.multiplies and not (habits.calls_modules or has_layers or is_wrapper):
-            is_shown, doubt = guesser.rotation(callee, given, named, habits.shows_rotation)
-            is_likely = habits.shows_rotation or patterns.named_like_rotation(name)
+        if traits.multiplies and not (traits.calls_modules or has_layers or is_wrapper):
+            is_shown, refusal = guesser.rotation(callee, given, named, traits.shows_rotation)
+            is_likely = traits.shows_rotation or patterns.named_like_rotation(name)
             if is_shown or (is_likely and not rotates_inside):
-                role = SiteRole(ROTATION, function, place, doubt)
+                role = SiteRole(ROTATION, function, place, refusal)
         elif frame is None and patterns.named_like_rotation(name) and not is_library(function):
-            doubt = guesser.rotation(callee, given, named, False)[1]
-            role = SiteRole(ROTATION, function, place, doubt)
-        if role is None and not rotates_inside and all(each.doubt for each in inner):
+            refusal = guesser.rotation(callee, given, named, False)[1]
+            role = SiteRole(ROTATION, function, place, refusal)
+        if role is None and not rotates_inside and all(each.refusal for each in inner):
             role = norm
         if role is None:
             self.visits[-1].frame.left |= frame.left if frame and frame.child is None else {}
@@ -327,7 +327,7 @@ class Reader(Flow):
 
     def _follow(
         self, callee: Any, function: Any, owner: Any, key: Any, arguments: Arguments
-    ) -> tuple[Frame | None, Habits, Value]:
+    ) -> tuple[Frame | None, Traits, Value]:
         """Read a function, if it is a model's own."""
         # A module that is handed another one, as a processor is, works for that one.
         serves = any(isinstance(each.known, Module) for each in arguments.values())
@@ -335,7 +335,7 @@ class Reader(Flow):
         depth = sum(visit.frame.child is not None for visit in self.visits) + (child is not None)
         if (row := trusted.row_of(callee)) is not None:
             is_kernel = row.formula is not None and row.formula is not trusted.liger_norm
-            return None, Habits(is_kernel, is_kernel), self._opaque(arguments)
+            return None, Traits(is_kernel, is_kernel), self._opaque(arguments)
         if (
             not isinstance(function, FunctionType)
             or is_library(undecorated(function))
@@ -343,7 +343,7 @@ class Reader(Flow):
             or len(self.visits) > _DEEPEST_CALL
             or depth > _DEEPEST_CHILD
         ):
-            return None, Habits(), self._opaque(arguments)
+            return None, Traits(), self._opaque(arguments)
         values = [
             each.marked(lambda marks: [m for m in marks if m[0].role.kind != "cut"])
             for each in arguments.values()
@@ -365,15 +365,15 @@ class Reader(Flow):
                 self.visits[-1].frame.left[f"{name} of {host}"] = (
                     f"its caller is not rewritten, since {node}"
                 )
-            return None, Habits(multiplies=True), self._opaque(arguments)
+            return None, Traits(multiplies=True), self._opaque(arguments)
         if (frame := self._role(key, Frame(function, node, child))) is None:
-            return None, Habits(), self._opaque(arguments)
+            return None, Traits(), self._opaque(arguments)
         self.followed.add((function, id(owner)))
 
         if owner is not None:
             arguments = replace(arguments, positional=[Value(owner), *arguments.positional])
         outline = outline_of(node)
-        frame.habits.add(outline.habits)
+        frame.traits.add(outline.traits)
         scope = dict.fromkeys(outline.names, UNKNOWN) | arguments.bind(node, function)
         outer, self.scopes = self.scopes, self.scopes if carries else []
         needed, self.needed = self.needed, set()
@@ -392,8 +392,8 @@ class Reader(Flow):
         if (
             self.live
             and not rotations
-            and outline.habits.shows_rotation
-            and outline.habits.multiplies
+            and outline.traits.shows_rotation
+            and outline.traits.multiplies
         ):
             frame.left[f"{function.__name__} of {host}"] = _INLINE
         if child is not None:
@@ -404,8 +404,8 @@ class Reader(Flow):
             carries or frame.sites(every=True) or result.marks or result.items or frame.left
         )
         if is_plain:
-            self.catalogue.plain[visit] = frame.habits, (owner, arguments)
-        return frame, frame.habits, result if result.marks or result.items else UNKNOWN
+            self.catalogue.plain[visit] = frame.traits, (owner, arguments)
+        return frame, frame.traits, result if result.marks or result.items else UNKNOWN
 
 
 def _fresh(value: Value, kind: str) -> list[SiteRole]:
@@ -434,5 +434,5 @@ def _take(use: Use, rotation: SiteRole | None, side: str) -> None:
     norm = use.role
     assert isinstance(norm, SiteRole)
     norm.is_lazy, norm.is_live = True, norm.is_live or use.is_live
-    if rotation is not None and use.is_live and norm.doubt is None and rotation.doubt is None:
+    if rotation is not None and use.is_live and norm.refusal is None and rotation.refusal is None:
         rotation.norm, rotation.norm_side, norm.norm_side = norm.norm, side, side

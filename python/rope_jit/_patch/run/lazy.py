@@ -50,10 +50,10 @@ class Value:
         return plan
 
 
-class Family:
-    """A lazy tensor and its views. They are computed together, and so share their memory.
+class LazyStorage:
+    """The memory of a lazy tensor and its views, which one launch will fill.
 
-    The family of a real tensor that is only being cut has a `base`, and nothing to compute.
+    That of a real tensor which is only being cut has a `base`, and nothing to compute.
     """
 
     __slots__ = (
@@ -86,21 +86,25 @@ class Family:
 
 
 class Lazy:
-    """A view of a family's tensor, by `steps` from it."""
+    """A view of a storage's tensor, by `steps` from it."""
 
-    __slots__ = ("_tensor", "family", "root", "steps", "value")
+    __slots__ = ("_tensor", "root", "steps", "storage", "value")
 
-    def __init__(self, family: Family, value: Value, steps: tuple[Any, ...]) -> None:
-        self.family, self.root, self.value, self.steps = family, family.root, value, steps
+    def __init__(self, storage: LazyStorage, value: Value, steps: tuple[Any, ...]) -> None:
+        self.storage, self.root, self.value, self.steps = storage, storage.root, value, steps
         self._tensor: Tensor | None = None
 
     def current(self) -> Value | None:
         """Return the value, unless the tensor is real by now or should be."""
-        family = self.family
-        if family.root is None or self._tensor is not None or family.grad is not is_grad_enabled():
+        storage = self.storage
+        if (
+            storage.root is None
+            or self._tensor is not None
+            or storage.grad is not is_grad_enabled()
+        ):
             return None
-        if self.root is not family.root:  # The family's tensor was written to.
-            value = self.root = family.root
+        if self.root is not storage.root:  # The storage's tensor was written to.
+            value = self.root = storage.root
             for key in self.steps:
                 value = _results(value, key)[0][0][0]
             self.value = value
@@ -109,12 +113,12 @@ class Lazy:
     def tensor(self) -> Tensor:
         """Return the tensor, the same one each time."""
         if self._tensor is None:
-            family = self.family
-            if family.base is None and family.tensor is None:
-                family.scope.compute(family)
-            x: Any = family.tensor if family.base is None else family.base
+            storage = self.storage
+            if storage.base is None and storage.tensor is None:
+                storage.scope.compute(storage)
+            x: Any = storage.tensor if storage.base is None else storage.base
             if self.steps:
-                with family.mode():
+                with storage.mode():
                     for name, given, named in self.steps:
                         x = expressions.invoke(name, (x, *expressions.decode(given)), dict(named))
             self._tensor = x
@@ -124,7 +128,7 @@ class Lazy:
         """Do what the method, or one of `expressions.FUNCTIONS`, would."""
         if not is_dynamo_compiling() and (views := EAGER.view(self, name, given, named)):
             return views
-        value, family = self.current(), self.family
+        value, storage = self.current(), self.storage
         key = name, expressions.encode(given), expressions.encode([*named.items()])
         gathers = name == "index" and _has_list(given[0])
         found = None if value is None or gathers or not _is_plain(key) else _results(value, key)
@@ -132,12 +136,12 @@ class Lazy:
             return expressions.invoke(name, (self.tensor(), *materialise(given)), named)
         results, kind = found
         if kind in ("view", "views"):
-            views = [Lazy(family, each, (*self.steps, step)) for each, step in results]
+            views = [Lazy(storage, each, (*self.steps, step)) for each, step in results]
             return views[0] if kind == "view" else tuple(views)
         if kind == "same":
             return self
-        copy = family.scope.lazy(results[0][0], family.sources, family.is_waiting)
-        family.take()
+        copy = storage.scope.lazy(results[0][0], storage.sources, storage.is_waiting)
+        storage.take()
         return copy
 
     def __getitem__(self, index: Any) -> Any:
@@ -206,7 +210,7 @@ def _describe(x: Any) -> Any:
     return x.current() if type(x) is Lazy else isinstance(x, Tensor) and facts_of(x)
 
 
-EAGER = _native.Sites(Lazy, Family, _describe)
+EAGER = _native.Sites(Lazy, LazyStorage, _describe)
 
 
 def _has_list(index: Any) -> bool:

@@ -23,7 +23,7 @@ from rope_jit._patch.expressions import Call, Facts, NotShownError, Slot
 from rope_jit._patch.recognise.guards import facts_of, unfit_mode
 from rope_jit._patch.report import Outcome, Place, Status
 from rope_jit._patch.run import launches, programs
-from rope_jit._patch.run.lazy import Family, Lazy, Value, materialise
+from rope_jit._patch.run.lazy import Lazy, LazyStorage, Value, materialise
 from rope_jit._patch.run.repeats import Runner
 from rope_jit._patch.run.replay import Replay, facts_like
 from rope_jit._patch.run.sources import Source, make_private
@@ -57,7 +57,7 @@ class Scope:
         self.graph = programs.current_graph() if is_traced else ""
         self.ran: dict[Outcome, None] = {}
         self.count = 0  # Of sources.
-        self.pending: list[Callable[[], Family | None]] = []
+        self.pending: list[Callable[[], LazyStorage | None]] = []
         self.shared: list[tuple[int, Source]] = []  # A later call may be given these again.
 
     def fork(self) -> "Scope":
@@ -86,17 +86,17 @@ class Scope:
         return added
 
     def lazy(self, value: Value, sources: dict[int, Source], is_waiting: bool = False) -> Lazy:
-        """Return the tensor of a new family."""
-        family = Family(self, value, sources, is_waiting)
-        # A family that nothing refers to needs no barrier. A graph drops its copies by itself.
-        self.pending.append(_held(family) if self.graph else weakref.ref(family))
-        return Lazy(family, value, ())
+        """Return the tensor of a new storage."""
+        storage = LazyStorage(self, value, sources, is_waiting)
+        # A storage that nothing refers to needs no barrier. A graph drops its copies by itself.
+        self.pending.append(_held(storage) if self.graph else weakref.ref(storage))
+        return Lazy(storage, value, ())
 
-    def _families(self) -> list[Family]:
+    def _storages(self) -> list[LazyStorage]:
         found, pending = [], []
         for reference in self.pending:
-            if (family := reference()) is not None and family.root is not None:
-                found.append(family)
+            if (storage := reference()) is not None and storage.root is not None:
+                found.append(storage)
                 pending.append(reference)
         self.pending = pending
         return found
@@ -116,49 +116,49 @@ class Scope:
         self.ran.update(runner.outcomes)
         return results
 
-    def compute(self, family: Family) -> None:
-        """Make a family real, and with it those that wait to share its launch."""
-        together = [family]
-        if family.is_waiting:
-            together = [f for f in self._families() if f.is_waiting and f.grad is family.grad]
+    def compute(self, storage: LazyStorage) -> None:
+        """Make a storage real, and with it those that wait to share its launch."""
+        together = [storage]
+        if storage.is_waiting:
+            together = [f for f in self._storages() if f.is_waiting and f.grad is storage.grad]
         sources: dict[int, Source] = {}
         for each in together:
             sources.update(each.sources)
         values: Any = tuple([each.root for each in together])
-        if family.grad is is_grad_enabled():
+        if storage.grad is is_grad_enabled():
             results = self.launch(values, sources)
         else:
-            with family.mode():
+            with storage.mode():
                 results = self.launch(values, sources)
         for each, result in zip(together, results, strict=True):
             each.tensor, each.root, each.sources, each.is_waiting = result, None, {}, False
 
     def expect_no_rotation(self) -> None:
         """Let the norms that are still lazy share a launch, so that no input is copied."""
-        for family in self._families():
-            family.is_waiting = family.base is None and not family.is_taken
+        for storage in self._storages():
+            storage.is_waiting = storage.base is None and not storage.is_taken
 
     def barrier(self) -> None:
         """Prepare for code that may write anything that it can reach."""
-        families = self._families()
+        storages = self._storages()
         self.shared = []
-        for family in families:
-            if family.base is not None:
-                self._renew(family)
-            elif family.is_waiting:
-                self.compute(family)
-        for family in families:
-            for source in family.sources.values() if family.base is None else ():
+        for storage in storages:
+            if storage.base is not None:
+                self._renew(storage)
+            elif storage.is_waiting:
+                self.compute(storage)
+        for storage in storages:
+            for source in storage.sources.values() if storage.base is None else ():
                 make_private(source)
 
-    def _renew(self, family: Family) -> None:
+    def _renew(self, storage: LazyStorage) -> None:
         """The views of a real tensor see what is written to it, unlike what was made of them."""
-        assert family.base is not None
-        assert family.root is not None
-        (number, source), old = self.source(family.base), family.root
+        assert storage.base is not None
+        assert storage.root is not None
+        (number, source), old = self.source(storage.base), storage.root
         new = None if is_compiling() else old.plans.get(number)
         new = new or old.remember(number, Value(Slot(number, old.facts), old.facts))
-        family.root, family.sources = new, {number: source}
+        storage.root, storage.sources = new, {number: source}
 
     def before(self, callee: Any, may_have_out: bool = False) -> Any:
         """Return what to call in the place of `callee`."""
@@ -183,12 +183,12 @@ class Scope:
         return callee(*given, **named)
 
     def _is_costly(self) -> bool:
-        families = [each for each in self._families() if each.base is None]
-        families = [each for each in families if not (each.is_taken and is_compiling())]
-        if any(each.is_waiting for each in families):
+        storages = [each for each in self._storages() if each.base is None]
+        storages = [each for each in storages if not (each.is_taken and is_compiling())]
+        if any(each.is_waiting for each in storages):
             return True
         self.shared = []
-        return any(family.needs_copy() for family in families)
+        return any(storage.needs_copy() for storage in storages)
 
     def writing(self, value: Any) -> Any:
         """Return `value`, which is about to be written to or to do something that is unknown."""
@@ -215,9 +215,9 @@ class Scope:
     def crossing(self, context: Any, value: Any = None, is_entered: bool = False) -> Any:
         """Return `value`, before a `with` is entered or left. It may set the stream or a mode."""
         if self.pending and (self.graph or not self._is_quiet(context, is_entered)):
-            for family in self._families():
-                if family.base is None and family.root is not None and not family.is_taken:
-                    self.compute(family)
+            for storage in self._storages():
+                if storage.base is None and storage.root is not None and not storage.is_taken:
+                    self.compute(storage)
             self.barrier()
         return value
 
@@ -243,7 +243,7 @@ class Scope:
         if facts.unfit:
             return x
         found = self.lazy(value, {number: source})
-        found.family.base = x
+        found.storage.base = x
         return found
 
     def _combine(
@@ -264,7 +264,7 @@ class Scope:
             value = known[0].remember(key, Value(own, facts))
         sources: dict[int, Source] = {}
         for each in parts:
-            sources.update(each.family.sources)
+            sources.update(each.storage.sources)
         return value, sources
 
     def cat(self, callee: Any, parts: Any, dim: Any = 0) -> Any:
@@ -276,14 +276,14 @@ class Scope:
         if found is None:
             real = type(parts)([materialise(each) for each in parts])
             return callee(real, dim) if plain else self.call(callee, real, dim)
-        is_waiting = any(each.family.is_waiting for each in parts)
+        is_waiting = any(each.storage.is_waiting for each in parts)
         for each in parts:
-            each.family.take()
+            each.storage.take()
         return self.lazy(*found, is_waiting)
 
     def store(self, value: Any, x: Any, index: Any) -> None:
         """Do `x[index] = value`."""
-        is_whole = type(x) is Lazy and not x.steps and x.family.base is None
+        is_whole = type(x) is Lazy and not x.steps and x.storage.base is None
         parts = index if type(index) is tuple else (index,)
         found = None
         if is_whole and all(type(each) is slice or each is ... for each in parts):
@@ -292,20 +292,20 @@ class Scope:
             value = materialise(value)
             self.writing(materialise(x))[materialise(index)] = value
         else:
-            x.family.root, x.family.sources = found
-            x.family.is_waiting, x.family.is_taken = (
-                x.family.is_waiting or value.family.is_waiting,
+            x.storage.root, x.storage.sources = found
+            x.storage.is_waiting, x.storage.is_taken = (
+                x.storage.is_waiting or value.storage.is_waiting,
                 False,
             )
-            if value.family is not x.family:
-                value.family.take()
+            if value.storage is not x.storage:
+                value.storage.take()
 
 
 JOINS = (torch.cat, torch.concat, torch.concatenate)
 
 
-def _held(family: Family) -> Callable[[], Family]:
-    return lambda: family
+def _held(storage: LazyStorage) -> Callable[[], LazyStorage]:
+    return lambda: storage
 
 
 def _combined(name: str, parts: tuple[Any, ...], detail: Any) -> Call:

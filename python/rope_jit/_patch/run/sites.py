@@ -68,9 +68,9 @@ class Site(Prover):
         is_waiting = self.waits
         for x in tensors:
             if type(x) is Lazy:
-                sources |= x.family.sources
-                is_waiting = is_waiting or x.family.is_waiting
-                x.family.take()
+                sources |= x.storage.sources
+                is_waiting = is_waiting or x.storage.is_waiting
+                x.storage.take()
             else:
                 number, sources[number] = scope.source(x, self.shares)
                 numbers += (number,)
