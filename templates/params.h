@@ -7,7 +7,7 @@ using i64 = long long;
 using u64 = unsigned long long;
 
 constexpr int kTensorPlaces = 6, kUsualPlaces = 4, kAxisPlaces = 4, kInlineSamples = 8;
-constexpr u32 kStartPieceBytes = 16384;
+[[maybe_unused]] constexpr u32 kStartPieceBytes = 16384;
 enum Vector { kWeight, kBias, kVectors };  // What a tensor may bring, by channel.
 
 // Divides n < 2^31: shift = ceil(log2(value)), multiplier = 2^32 * (2^shift - value) / value + 1.

@@ -36,7 +36,7 @@ template <class T> DEVICE Rotation find_rotation(Job<T> job) {
     rotation.active = at.valid && has_rows(job.p.table, at);
     UNROLL(a, kAxes) rotation.row[a] = row_of(job.p.positions.indices, at.axis[a]);
   }
-  u32 active = rotation.active;
+  [[maybe_unused]] u32 active = rotation.active;
   if constexpr (!T::kOnlyRotates) {
     asm("" : "+r"(active));  // Or the compiler would write the identity once for each way past.
   }
