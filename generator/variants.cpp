@@ -32,14 +32,14 @@ Rule rule_for(const Operation& operation, const Lanes& lanes) {
   // Sines, or an axis for each pair, double the cost that the heads share.
   if (operation.table == TableKind::frequencies || operation.table == TableKind::angles ||
       operation.axis_order == AxisOrder::round_robin)
-    return {15, bytes == 16 || registers_to_spare ? 4 : 2};
+    return {bytes == 16 ? 15 : 14, bytes == 16 || registers_to_spare ? 4 : 2};
   if (operation.finds_scales() || operation.has_hadamard())
     return {15, operation.shared_norm() == NormScope::none ? 4 : 3};
   if (!alone) return {16, bytes > 16 ? 2 : operation.head_vectors ? 4 : 3};
   if (bytes == 16) return {15, lanes.parts == 1 ? 3 : 2};
   // Four coefficients for each pair leave room for fewer threads, which must each load more.
   const bool four_each = operation.per_channel || operation.table == TableKind::matrices;
-  return {17, four_each && values == 16 && registers_to_spare ? 3 : 2};
+  return {16, four_each && values == 16 && registers_to_spare ? 3 : 2};
 }
 
 /// Where the order of a sum depends on the choice, which therefore must not change with the size.

@@ -34,13 +34,14 @@ Gpu describe_gpu(const Driver& driver, int ordinal) {
     driver.check(driver.device_attribute(&value, which, handle), "read a GPU's attributes");
     return value;
   };
-  return {ordinal,
-          handle,
-          name.data(),
+  return {ordinal, handle, name.data(),
           10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
               attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
           attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
           attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
+          // The clock is in kHz, with two transfers to a tick, and the bus is in bits.
+          2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
+              attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8,
           attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0,
           attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0};
 }

@@ -76,8 +76,9 @@ struct Gpu {
   int arch;  ///< 90 for compute capability 9.0.
   int multiprocessors;
   int l2_bytes;
-  bool memory_pools;       ///< Some virtual GPUs have none.
-  bool reads_host_memory;  ///< Any of it, as on Grace Hopper.
+  double bytes_per_second;  ///< The peak of its memory.
+  bool memory_pools;        ///< Some virtual GPUs have none.
+  bool reads_host_memory;   ///< Any of it, as on Grace Hopper.
 };
 
 /// The CUDA driver, opened and initialised. It is never closed.

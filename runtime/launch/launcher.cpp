@@ -28,6 +28,15 @@ std::int64_t resident_blocks(const Driver& driver, const Gpu& gpu, CUkernel kern
   return std::int64_t{per_multiprocessor} * gpu.multiprocessors;
 }
 
+/// The usual distance suits an H100. Memory that delivers more to each multiprocessor needs more
+/// in flight. A walk measures its distance in jobs, and so follows by itself.
+int scaled_lookahead(int lookahead, const Gpu& gpu, const Plan& plan) {
+  constexpr double kUsualBytesPerSecond = 25.4e9;
+  if (plan.operation.backward) return lookahead;
+  const double pace = gpu.bytes_per_second / (kUsualBytesPerSecond * gpu.multiprocessors);
+  return static_cast<int>(lookahead * std::clamp(pace, 1.0, 1.5));
+}
+
 CUlaunchConfig launch_config(const Launch& launch, CUstream stream) {
   return {.gridDimX = launch.blocks + launch.params.check_blocks,
           .gridDimY = 1,
@@ -47,8 +56,9 @@ int for_each_launch(const Launcher& launcher, const Driver& driver, const Gpu& g
                     const Problem& problem, const Plan& plan, std::int64_t max_threads,
                     const Take& take) {
   const Kernel& kernel = *launcher.kernel;
+  const int lookahead = scaled_lookahead(launcher.lookahead, gpu, plan);
   Launches launches(problem, plan, kernel.spec.knobs,
-                    {launcher.block_size, launcher.lookahead, gpu.multiprocessors, max_threads});
+                    {launcher.block_size, lookahead, gpu.multiprocessors, max_threads});
   Launch& launch = launches.current();
   const bool last_triggers = kernel.early_trigger && launcher.dependent_launch;
   launch.walk.early_trigger = last_triggers ? 1 : 0;

@@ -100,11 +100,13 @@ template <class T> DEVICE auto find_token_scale(const Job<T>& given) {
   return [=](int j, Values x) {
     float largest[kParts] = {};
     share_by_block(job, x, block, largest);
-    UNROLL(part, kParts) {
-      const float scale = scale_for(job, largest[part]), factor = inverse_of(scale);
-      UNROLL(i, kWidth) x.at[part * kWidth + i] *= factor;
-      if (begins_block[part] && has_head(job, j))
-        *reinterpret_cast<float*>(first[part] + j * step) = scale;
+    // With one scale for a head, a lane's parts share it.
+    constexpr int kScales = T::kScaleBlocks == 1 ? 1 : kParts;
+    UNROLL(nth, kScales) {
+      const float scale = scale_for(job, largest[nth]), factor = inverse_of(scale);
+      UNROLL(i, kValues / kScales) x.at[nth * kWidth + i] *= factor;
+      if ((T::kScaleBlocks == 1 ? job.lane == 0 : begins_block[nth]) && has_head(job, j))
+        *reinterpret_cast<float*>(first[nth] + j * step) = scale;
     }
     return x;
   };

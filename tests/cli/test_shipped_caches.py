@@ -16,7 +16,7 @@ OFF = {"ROPE_JIT_COMPILE": "off", **NO_NVRTC}
 def test_check_fails_until_every_kernel_is_there(cli):
     line = "precompile --head-dim 64 --arch 80"
     result = cli(f"{line} --check", status=1, **NO_NVRTC)
-    assert (result.stdout.count("missing"), "2 of 2 kernels" in result.stderr) == (2, True)
+    assert (result.stdout.count("missing"), "3 of 3 kernels" in result.stderr) == (3, True)
     assert not cli.cache.exists()
     cli(line)
     cli(f"{line} --check", **NO_NVRTC)
