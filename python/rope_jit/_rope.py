@@ -32,7 +32,8 @@ Scaling = Mapping[str, Any] | str
 
 _SHAPE = ("head_dim", "rotary_dim", "rotary_offset", "pairing", "split", "ladder", "theta")
 _HIDES_LENGTH = ("cu_seqlens", "grid", "context_parallel", "token_range", "token_offset")
-_PLAIN = (type(None), int, Tensor, tuple, list)
+_PLAIN = (Tensor, int, tuple, list, type(None))
+_NARROW_FLOATS = (torch.float16, torch.bfloat16)
 _NORM_KEYS = {
     "scope": "norm",
     "epsilon": "norm_eps",
@@ -199,26 +200,30 @@ class Rope(torch.nn.Module):
         if not tensors or not isinstance(tensors[0], Tensor):
             raise TypeError(f"Rope takes 1 to {_native.max_tensors} tensors, then keyword options")
         x = tensors[0]
+        options = without(options)
         for name in ("positions", "offset", "grid"):
-            if not isinstance(options.get(name), _PLAIN):
+            if name in options and not isinstance(options[name], _PLAIN):
                 options.update(as_tensors((), {name: options[name]})[1])
         positions = options.get("positions")
-        rows = [row_for(x, row) for row in self._rows]
-        if len(rows) == 1:
-            frequencies, scale = rows[0], self.scale
+        if len(self._rows) == 1:
+            frequencies, scale = row_for(x, self._rows[0]), self.scale
         else:
             reach = self._length(tensors, options) if length is None else length
-            frequencies, scale = self._at_length(rows, reach)
+            frequencies, scale = self._at_length([row_for(x, row) for row in self._rows], reach)
 
         # Diffusion pipelines keep their ids in the model's dtype.
-        if isinstance(positions, Tensor) and positions.dtype in (torch.float16, torch.bfloat16):
+        if isinstance(positions, Tensor) and positions.dtype in _NARROW_FLOATS:
             options["positions"] = positions.float()
         # This pairing needs the split even for text, and with a split each axis needs its ids.
         pairing = self.description["pairing"]
         if pairing == "half_by_axis" and self._shared_ladder and _is_row(positions):
             options["positions"] = options["positions"].expand(len(self.split), 1, -1)
-        axes = self._axes(x, options)
-        options = {**self._norm_for(options), **without(options), **self._placed(options)}
+        axes = {}
+        if len(self.split) > 1 or "grid" in options:
+            axes = self._axes(x, options)
+            options.update(self._placed(options))
+        if "norm" in options or "norm_weight" in options:
+            options = {**self._norm_for(options), **options}
         own = {
             "frequencies": frequencies,
             "scale": 1 / scale if inverse else scale,
@@ -230,13 +235,13 @@ class Rope(torch.nn.Module):
         if inverse:
             own["conjugate"] = True
             options["hadamard"] = reversed_hadamard(options.get("hadamard"))
-        for name in options:
-            if name in own and options[name] is not None:
-                raise TypeError(
-                    f"the Rope sets {name}, so a call cannot; build another Rope, or call "
-                    "rope_jit.apply with rope.frequencies()"
-                )
-        outputs = dispatch(tensors, {**options, **own})
+        merged = {**options, **own}
+        if len(merged) < len(options) + len(own):
+            raise TypeError(
+                f"the Rope sets {next(name for name in options if name in own)}, so a call cannot; "
+                "build another Rope, or call rope_jit.apply with rope.frequencies()"
+            )
+        outputs = dispatch(tensors, merged)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def shift(
@@ -310,8 +315,14 @@ class Rope(torch.nn.Module):
         return own if weighted else without(own, "norm_offset")  # It is added to the weights.
 
     def _offsets(self, tensors: Sequence[Tensor], options: AnyOptions) -> int | list[int]:
-        width = options.get("head_dim") or tensors[0].shape[-1]
-        if options.get("head_dim") or all(_has_width(x, width) for x in tensors[1:]):
+        if options.get("head_dim"):
+            return self._offset_in(options["head_dim"])
+        width = tensors[0].shape[-1]
+        for x in tensors[1:]:
+            shape = getattr(x, "shape", None)  # What has none is for the engine to refuse.
+            if shape and shape[-1] != width:
+                break
+        else:
             return self._offset_in(width)
         rotates = rotated(options, len(tensors))
         return [self._offset_in(x.shape[-1]) if rotates[i] else 0 for i, x in enumerate(tensors)]
@@ -435,11 +446,6 @@ def _or_zero(number: int | None) -> int:
 
 def _is_row(positions: Any) -> bool:
     return isinstance(positions, Tensor) and positions.dim() == 1
-
-
-def _has_width(x: Any, width: int) -> bool:
-    """Tell whether `x` has this width. What has no shape passes, for the engine to refuse."""
-    return not getattr(x, "shape", None) or bool(x.shape[-1] == width)
 
 
 @_internals.constant_to_dynamo

@@ -47,7 +47,7 @@ def apply_rope_inplace_with_kvcache(
         "slots": out_loc,
         "to_slots": (False, True, True),
     }
-    dispatch((q, k, v.view_as(k)), options)
+    dispatch((q, k, v if v.shape == k.shape else v.view_as(k)), options)
 
 
 def fused_qk_norm_rope(
@@ -92,12 +92,13 @@ def _by_table(table: Tensor, positions: Tensor, rope_dim: int, is_neox: bool) ->
 
 
 def _by_heads(cache: Tensor, name: str, heads: torch.Size) -> Tensor:
-    if len(heads) != 2 or cache.ndim != 2 or cache.shape[1] != heads[0] * heads[1]:
+    shape = cache.shape
+    if len(heads) != 2 or len(shape) != 2 or shape[1] != heads[0] * heads[1]:
         raise ValueError(
             f"{name} has shape {list(cache.shape)}, but must be [rows, H * D] for a k [T, H, D] "
             f"that ends in {list(heads)}"
         )
-    return torch.unflatten(cache, 1, heads)
+    return cache.view(shape[0], heads[0], heads[1])
 
 
 def _yarn(ladder: Tensor, factor: float, low: float, high: float) -> Tensor:

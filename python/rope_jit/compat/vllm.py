@@ -139,9 +139,9 @@ def fused_qknorm_rope_cache(
             )
     key_cache, k_scale = _typed_cache(key_cache, "key_cache", kv_cache_dtype, k_scale)
     value_cache, v_scale = _typed_cache(value_cache, "value_cache", kv_cache_dtype, v_scale)
-    q, k, v = torch.unflatten(qkv, 1, (sum(heads), head_dim)).split(heads, 1)
-    results = q.new_empty(q.shape, dtype=q_dtype), k.new_empty(k.shape), v.new_empty(v.shape)
-    of_q, cached = q_scale if q_dtype in SCALED_TYPES else None, slot_mapping.shape[0]
+    tokens, cached = qkv.shape[0], slot_mapping.shape[0]
+    q, k, v = qkv.view(tokens, sum(heads), head_dim).split_with_sizes(heads, 1)
+    of_q = q_scale if q_dtype in SCALED_TYPES else None
     options: Options = {
         "rotate": (True, True, False, True, False),
         "token_offset": (0, 0, 0, 0, 0),
@@ -149,13 +149,15 @@ def fused_qknorm_rope_cache(
         "norm_weight": (q_weight, k_weight, None, k_weight, None),
         "norm_eps": eps,
         "norm_offset": norm_weight_bias,
-        "out": (*results, key_cache, value_cache),
+        "out": (None, None, None, key_cache, value_cache),
+        "out_dtype": (q_dtype, None, None, None, None),
         "out_scale": (of_q, None, None, k_scale, v_scale),
         "slots": slot_mapping,
         "to_slots": (False, False, False, True, True),
         **_first_pairs(cos_sin_cache, rotary_dim, positions),
     }
-    dispatch((q, k, v, k[:cached], v[:cached]), options)
+    to_cache = (k, v) if cached == tokens else (k[:cached], v[:cached])
+    results = dispatch((q, k, v, *to_cache), options)
     return results[0].flatten(1), results[1].flatten(1), results[2].flatten(1)
 
 
@@ -226,6 +228,8 @@ def _first_pairs(table: Tensor, rotary_dim: int, positions: Tensor) -> Options:
         )
     if rotary_dim == 0:
         return {}
+    if rotary_dim == table.shape[1]:
+        return {"table": table, "rotary_dim": rotary_dim, "positions": positions}
     pairs, sines = rotary_dim // 2, table.shape[1] // 2
     cos, sin = table[:, :pairs], table[:, sines : sines + pairs]
     return {"cos": cos, "sin": sin, "rotary_dim": rotary_dim, "positions": positions}
