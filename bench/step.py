@@ -10,8 +10,8 @@ at their first use. Times are in microseconds.
 import argparse
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,8 +30,7 @@ TARGETS = {"H100": (0.7, 0.94), "H200": (1.0, 0.88)}
 LEAST_OVER_COMPILED = 2.5
 
 
-@dataclass
-class Form:
+class Form(NamedTuple):
     heads: tuple[int, int, int]
     has_table: bool
     cache_dtype: torch.dtype
@@ -97,14 +96,23 @@ class Step:
             a, b = torch.rms_norm(x, [HEAD_DIM], weight.to(dtype), EPSILON).chunk(2, -1)
             return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
-        q, k, v = qkv.to(dtype).split(self.form.heads, 1)
+        q, k, v = (x.to(dtype) for x in qkv.split(self.form.heads, 1))
         return [rotate(q, self.weights[0]), rotate(k, self.weights[1]), v]
 
-    def formula(self, qkv: Tensor, k_cache: Tensor, v_cache: Tensor, *indices: Tensor) -> None:
-        q, k, v = self.results(qkv, indices[0], torch.float32)
-        qkv[:, : self.form.heads[0]] = q
-        for cache, x in ((k_cache, k), (v_cache, v)):
-            cache.flatten(0, 1)[indices[1]] = x.to(cache.dtype)
+    def compiled(self) -> Callable:
+        """It returns a new q, which moves the same bytes. To write q in place would add copies."""
+
+        @torch.compile(dynamic=True, fullgraph=True)
+        def formula(qkv: Tensor, k_rows: Tensor, v_rows: Tensor, *indices: Tensor) -> Tensor:
+            q, k, v = self.results(qkv, indices[0], torch.float32)
+            k_rows[indices[1]], v_rows[indices[1]] = k.to(k_rows.dtype), v.to(v_rows.dtype)
+            return q.to(qkv.dtype)
+
+        def call(qkv: Tensor, k_cache: Tensor, v_cache: Tensor, *indices: Tensor) -> Tensor:
+            rows = [cache.flatten(0, 1).detach() for cache in (k_cache, v_cache)]
+            return formula(qkv, *rows, *indices)
+
+        return call
 
     def flashinfer(self, positions: Tensor, slots: Tensor) -> Callable:
         import flashinfer
@@ -133,10 +141,11 @@ class Step:
     def is_right(self, call: Callable, indices: Sequence[Tensor], bound: float) -> bool:
         qkv, *caches = self.buffers(len(indices[0]))
         q, *cached = self.results(qkv, indices[0], torch.float64)
-        call(qkv, *caches, *indices)
+        new_q = call(qkv, *caches, *indices)
+        new_q = qkv[:, : q.shape[1]] if new_q is None else new_q
         found = [cache.float().flatten(0, 1)[indices[1]] for cache in caches]
         of_cache = ROUNDED_TO_FP8 if self.form.cache_dtype == FP8 else bound
-        return error([qkv[:, : q.shape[1]]], [q]) <= bound and error(found, cached) <= of_cache
+        return error([new_q], [q]) <= bound and error(found, cached) <= of_cache
 
 
 def meets_targets(row: dict, gpu: str) -> bool:
@@ -148,7 +157,7 @@ def meets_targets(row: dict, gpu: str) -> bool:
 
 def measure(name: str, peers: Sequence[str], report: timing.Report) -> None:
     step = Step(FORMS[name])
-    compiled = torch.compile(step.formula, dynamic=True, fullgraph=True)
+    compiled = step.compiled()
     for tokens in TOKENS:
         indices, moved = step.indices(tokens), step.moved_bytes(tokens)
         calls = {"rope-jit": step.ours}
