@@ -94,7 +94,8 @@ template <class T> DEVICE auto find_token_scale(const Job<T>& given) {
   UNROLL(part, kParts) {
     const int channel = job.channels.first + part * job.channels.gap;
     block[part] = T::kScaleBlocks == 1 ? 0 : channel / kBlock;
-    begins_block[part] = job.channels.has[part] && channel % kBlock == 0;
+    const bool begins = T::kScaleBlocks == 1 ? job.lane == 0 : channel % kBlock == 0;
+    begins_block[part] = job.channels.has[part] && begins;
     first[part] = view.data + settled(row + block[part] * view.channel);
   }
   return [=](int j, Values x) {
@@ -105,7 +106,7 @@ template <class T> DEVICE auto find_token_scale(const Job<T>& given) {
     UNROLL(nth, kScales) {
       const float scale = scale_for(job, largest[nth]), factor = inverse_of(scale);
       UNROLL(i, kValues / kScales) x.at[nth * kWidth + i] *= factor;
-      if ((T::kScaleBlocks == 1 ? job.lane == 0 : begins_block[nth]) && has_head(job, j))
+      if (begins_block[nth] && has_head(job, j))
         *reinterpret_cast<float*>(first[nth] + j * step) = scale;
     }
     return x;
