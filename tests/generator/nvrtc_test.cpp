@@ -98,7 +98,10 @@ TEST(RealNvrtc, EveryArchitectureTakesEveryConversion) {
           "d64-half-e4m3_hadamard_after-ids-frequencies.fp32-slots-shift-w8",
           "d64-half-fp16_by_bf16.fp16_to_e4m3_by_bf16-ids-frequencies.fp32-slots-head_norm-w8"}) {
       SCOPED_TRACE(testing::Message() << name << " for sm_" << arch);
-      expect_no_spills(compile_and_check(default_variants(parse_operation(name))[0], arch));
+      // For the norm, ptxas spills a word or two to stay at 64 registers. Without that it takes 79.
+      const int bytes_allowed = std::string_view(name).ends_with("head_norm-w8") ? 8 : 0;
+      expect_no_spills(compile_and_check(default_variants(parse_operation(name))[0], arch),
+                       bytes_allowed);
     }
   }
 }
