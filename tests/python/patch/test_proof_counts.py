@@ -10,7 +10,7 @@ from rope_jit._patch.recognise.sandbox import Sandbox
 from rope_jit._patch.run import programs
 from support.models import calls
 from support.small_models import build
-from support.stand_ins import Decodes, assert_same, heads
+from support.stand_ins import Calls, Decodes, assert_same, heads, turn
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_repeated_decode_step_takes_the_short_path(name, most, proofs, monkeyp
 @torch.no_grad()
 def test_a_new_length_needs_no_proof(name, proofs):
     model, _ = build(name, "cpu")
-    batches = [torch.randint(32, (3, tokens)) for tokens in (5, 9, 200)]
+    batches = [torch.randint(32, (3, tokens)) for tokens in (5, 9, 200, 3, 2)]
     expected = [model(ids)[0] for ids in batches]
     rope_jit.patch(model)
     model(batches[0])
@@ -69,3 +69,16 @@ def test_a_setting_that_changes_at_each_step_soon_costs_no_proof(proofs):
         assert_same(patched(x, cos, sin), stock(x, cos, sin))
     assert len(proofs) < 30
     assert "changes at nearly every call" in report.left[""]
+
+
+def turn_unless_square(x, cos, sin):
+    return turn(x, cos, -sin if x.shape[0] == x.shape[1] else sin)
+
+
+@torch.no_grad()
+def test_a_function_that_compares_sizes_is_proved_again_where_they_are_equal():
+    stock, patched = Calls(turn_unless_square), Calls(turn_unless_square)
+    rope_jit.patch(patched)
+    for tokens in (7, 2):
+        inputs = heads(tokens)
+        assert_same(patched(*inputs), stock(*inputs))

@@ -105,7 +105,9 @@ class Phantom(Tensor):
 
     @property
     def shape(self) -> Any:  # type: ignore[override]
-        return tuple(map(sizes.hide, self.sizes)) if self.recorder.hides_sizes else self.sizes
+        if not self.recorder.hides_sizes:
+            return self.sizes
+        return tuple(sizes.hide(each, self.recorder.unequal_sizes) for each in self.sizes)
 
     def size(self, dim: Any = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -160,6 +162,7 @@ class Recorder(_internals.DispatchMode):  # type: ignore[misc]
         self._where, self._read_input = where, read_input
         self._count, self._general = 0, general
         self.hides_sizes = False  # Those that are primes, while the model's code runs.
+        self.unequal_sizes: list[int] = []  # Those that the code has found to differ from another.
         self.refusal: str | None = None  # It holds even if the model's code catches it.
         self.uses_default_dtype = False
 

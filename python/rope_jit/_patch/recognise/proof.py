@@ -36,6 +36,7 @@ class Verdict(NamedTuple):
     is_pure: bool = False
     results: tuple[tuple[Norm | Rotation, Facts], ...] = ()
     container: type | None = None  # Of several results.
+    tells_sizes_apart: bool = True  # So one for all sizes does not hold where two are equal.
 
 
 def prove(
@@ -73,7 +74,8 @@ def _verdict(question: Question, sandbox: Sandbox, result: Any) -> Verdict:
             form = rotations.recognise(each, sandbox.inputs, context, axes)
             axes = form.axes
         found.append((form, _facts(each, sandbox, form)))
-    return Verdict("", True, tuple(found), type(result) if several else None)
+    container = type(result) if several else None
+    return Verdict("", True, tuple(found), container, bool(sandbox.recorder.unequal_sizes))
 
 
 def _facts(result: Phantom, sandbox: Sandbox, form: Norm | Rotation) -> Facts:

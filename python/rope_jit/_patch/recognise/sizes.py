@@ -4,6 +4,7 @@ The proof then runs with a large prime for each size of the leading dimensions. 
 sizes if the function never gets to see one, and no operator cuts, joins or merges those dimensions.
 """
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rope_jit._patch.expressions import Facts, NotShownError
@@ -15,11 +16,14 @@ _DEPENDS = "it depends on a size"
 class Hidden:
     """What a function gets for a size. It can only hand that back to a reshape."""
 
-    def __init__(self, prime: int) -> None:
-        self.prime = prime
+    def __init__(self, prime: int, unequal: list[int]) -> None:
+        self.prime, self._unequal = prime, unequal
 
     def __eq__(self, other: object) -> bool:
-        return self.prime == other.prime if isinstance(other, Hidden) else _refuse()
+        if not isinstance(other, Hidden):
+            _refuse()
+        self._unequal += [] if self.prime == other.prime else [self.prime]
+        return self.prime == other.prime
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -32,9 +36,9 @@ for _name in ("bool", "repr", "format"):  # All else raises a TypeError by itsel
     setattr(Hidden, f"__{_name}__", _refuse)
 
 
-def hide(size: int) -> Any:
-    """Return a size as the function may see it."""
-    return Hidden(size) if size >= PRIMES[0] else size
+def hide(size: int, unequal: list[int]) -> Any:
+    """Return a size as the function may see it. `unequal` gets it if it is told from another."""
+    return Hidden(size, unequal) if size >= PRIMES[0] else size
 
 
 def reveal(value: Any) -> Any:
@@ -89,6 +93,13 @@ class Sizes:
         if self.special(found) != facts or any(n in PRIMES for n in facts.shape[-1:]):
             _refuse()
         return found
+
+    def match(self, general: Sequence[Facts], real: Sequence[Facts]) -> bool:
+        """Tell whether an earlier call's primes can stand for these sizes, and if so let them."""
+        pairs = [zip(a.shape, b.shape, strict=False) for a, b in zip(general, real, strict=True)]
+        sizes = {prime: size for each in pairs for prime, size in each if prime in PRIMES}
+        self._sizes = [sizes[prime] for prime in PRIMES if prime in sizes]
+        return min(self._sizes, default=2) > 1 and self.special((*general,)) == (*real,)
 
     def special(self, value: Any) -> Any:
         """Return a plain value with this call's sizes in the place of the primes."""

@@ -121,6 +121,8 @@ class Prover:
             key, sizes = _general_key(known, call)
             if key in known.general:
                 break
+            if key and (found := _with_equal_sizes(known, key[0], call)):
+                return known, found
         else:
             failures = sum(each is None for known in self.known for each in known.general.values())
             if failures >= _MOST_GUARDS or not self._can_afford(call):
@@ -178,6 +180,18 @@ def _general_key(known: _Known, call: tuple[Any, ...]) -> tuple[Any, Sizes]:
     except (NotShownError, TypeError, AttributeError):
         return None, sizes
     return key, sizes
+
+
+def _with_equal_sizes(known: _Known, settings: Any, call: tuple[Any, ...]) -> Verdict | None:
+    """A batch that happens to equal the heads is served by the proof for one that did not."""
+    read, sizes = known.guard(*call), Sizes()
+    facts = [facts_of(_facts(x)) for x in read[1]] if read else []
+    for key, verdict in known.general.items():
+        is_usable = verdict is not None and not verdict.tells_sizes_apart and key[0] == settings
+        if is_usable and sizes.match(key[1:], facts):
+            found: Verdict = sizes.special(verdict)
+            return found
+    return None
 
 
 def _prove_for_dynamo(memo: Any, prover: Prover, callee: Any, values: Any, keys: Any) -> None:
