@@ -113,7 +113,7 @@ def test_shell_examples_run(blocks, command_folder, tmp_path):
     variables = {
         **os.environ,
         "PATH": os.pathsep.join(folders),
-        "PYTHONPATH": str(BUILD / "python"),
+        "PYTHONPATH": os.pathsep.join(str(Path(each).resolve()) for each in sys.path),
     }
     if not torch.cuda.is_available() and (BUILD / "fake_cuda").exists():
         # The fake takes no time to compile. Its code must stay out of other tests' cache.

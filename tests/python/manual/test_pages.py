@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and it names every drop-in."""
+"""The manual's links lead somewhere, its figures agree, and it names every drop-in."""
 
 import importlib
 import re
@@ -38,6 +38,14 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_readme_leads_to_every_page():
     linked = {path for path, _ in links(ROOT / "README.md")}
     assert set(ROOT.glob("docs/**/*.md")) - linked == set()
+
+
+def test_the_readme_has_no_figure_of_its_own():
+    section = prose(ROOT / "README.md").split("## What to expect")[1].split("\n## ")[0]
+    figures = set(re.findall(r"\b\d\.\d\d\b", section))
+    measured = prose(ROOT / "docs/performance.md").split("## Whole models")[1]
+    assert figures
+    assert figures - set(re.findall(r"\b\d\.\d\d\b", measured)) == set()
 
 
 def test_each_drop_in_is_named_under_its_module():
