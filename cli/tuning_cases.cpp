@@ -37,6 +37,7 @@ std::vector<Workload> tuning_subjects(const Arguments& arguments) {
   std::vector<Workload> subjects;
   std::vector<ModelCall> calls = chosen_model_calls(arguments);
   std::ranges::stable_sort(calls, {}, &ModelCall::likelihood);
+  subjects.reserve(calls.size());
   for (const ModelCall& call : calls) subjects.push_back(workload_for(call.operation, call.heads));
   for (const std::string& name : arguments.operands()) {
     if (arguments.has("model") || arguments.has("kernel")) {
