@@ -312,3 +312,27 @@ def test_a_wan_chunk_moves_in_time(device):
         rope.shift(keys, -4)
     rope.shift(keys, (-4, 0, 0))
     close(keys, chunk_at(2))
+
+
+@torch.no_grad()
+def test_wans_attention_over_a_moved_chunk_is_that_of_one_written_there(device):
+    model = pytest.importorskip("diffusers").WanTransformer3DModel(
+        num_attention_heads=2, text_dim=8, ffn_dim=8, num_layers=1
+    )
+    attention, rope = model.blocks[0].attn1.to(device), Rope.from_config(model)
+    tables = [table[:, 12:30].to(device) for table in model.rope(torch.empty(1, 16, 9, 4, 6))]
+    x = torch.randn(1, 3 * 6, 256, device=device)
+    projections = attention.norm_q(attention.to_q(x)), attention.norm_k(attention.to_k(x))
+    q, k, v = (each.unflatten(-1, (2, 128)) for each in (*projections, attention.to_v(x)))
+    q, k = rope(q, grid=(3, 2, 3), origin=(2, 0, 0)), rope(k, grid=(3, 2, 3), origin=(6, 0, 0))
+
+    def output():
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            *(each.transpose(1, 2) for each in (q, k, v))
+        )
+        return attention.to_out[0](mixed.transpose(1, 2).flatten(2))
+
+    expected = attention(x, rotary_emb=tables)
+    assert not torch.allclose(output(), expected, atol=1e-2)
+    rope.shift(k, (-4, 0, 0))
+    torch.testing.assert_close(output(), expected)
