@@ -286,9 +286,8 @@ class Rope(torch.nn.Module):
             )
         given = {**options, "by": by, "slots": slots, "out_slots": out_slots, "out": out}
         frequencies = self._at_length(rows, _or_zero(length))[0]
-        run_shift(
-            layers, shift_options(self.description, layers, given) | {"frequencies": frequencies}
-        )
+        complete = shift_options(self.description, layers, given)
+        run_shift(layers, {**complete, "frequencies": frequencies})
 
     def extra_repr(self) -> str:
         """List the name, the shape and the scaling."""

@@ -73,7 +73,7 @@ def test_gradients(device, norm, way):
 
     def ours(q, v, weight=None):
         options = {"norm": norm, "norm_weight": weight, "inplace": way == "in place"}
-        options |= {"angles": angles, "rotate": (True, False), "hadamard": (True, True)}
+        options.update({"angles": angles, "rotate": (True, False), "hadamard": (True, True)})
         return rope_jit.apply(q.clone(), v.clone(), **options)
 
     if way == "formula":
