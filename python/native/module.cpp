@@ -248,8 +248,8 @@ void bind_patch(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<Sites>(module, "Sites")
       .def("__init__",
-           [](Sites* sites, nb::handle lazy, nb::handle family, nb::handle describe) {
-             new (sites) Sites(pytorch, lazy, family, describe);
+           [](Sites* sites, nb::handle lazy, nb::handle storage, nb::handle describe) {
+             new (sites) Sites(pytorch, lazy, storage, describe);
            })
       .def("key_of", &Sites::key_of)
       .def("recall", &Sites::recall, any, any, any, any)

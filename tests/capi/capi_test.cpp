@@ -14,31 +14,26 @@
 namespace ropejit::test {
 namespace {
 
-RopejitValue c_integer(std::int64_t number) {
+template <class Member>
+RopejitValue c_value(std::int32_t kind, Member RopejitValue::*member, Member given) {
   RopejitValue value{};
-  value.kind = ROPEJIT_INTEGER;
-  value.integer = number;
+  value.kind = kind;
+  value.*member = given;
   return value;
 }
 
-RopejitValue c_text(const char* text) {
-  RopejitValue value{};
-  value.kind = ROPEJIT_TEXT;
-  value.text = text;
-  return value;
+RopejitValue c_integer(std::int64_t number) {
+  return c_value(ROPEJIT_INTEGER, &RopejitValue::integer, number);
 }
+
+RopejitValue c_text(const char* text) { return c_value(ROPEJIT_TEXT, &RopejitValue::text, text); }
 
 RopejitValue c_tensor(const DLTensor* tensor) {
-  RopejitValue value{};
-  value.kind = ROPEJIT_TENSOR;
-  value.tensor = tensor;
-  return value;
+  return c_value(ROPEJIT_TENSOR, &RopejitValue::tensor, tensor);
 }
 
 RopejitValue c_list(const RopejitValue* items, std::size_t length) {
-  RopejitValue value{};
-  value.kind = ROPEJIT_LIST;
-  value.items = items;
+  RopejitValue value = c_value(ROPEJIT_LIST, &RopejitValue::items, items);
   value.length = length;
   return value;
 }
