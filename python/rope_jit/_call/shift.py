@@ -45,11 +45,23 @@ def shift_options(rope: Description, keys: Tensors, options: AnyOptions) -> dict
     for name in _SET_BY_ROPE:
         if options.get(name) is not None:
             raise TypeError(f"the Rope sets {name}, so a shift cannot; build another Rope")
-    found = {**options, "pairing": options.get("pairing") or rope["pairing"]}
+    found = {**options, "pairing": options.get("pairing") or _pairing(rope, options)}
     if options.get("rotary_offset") is None:
         found.update(_window(rope, keys, options))
     found.update(_distances(rope, keys[0], found))
     return found
+
+
+def _pairing(rope: Description, options: AnyOptions) -> str:
+    """Return the Rope's pairing, unless the keys may lie in a cache that the model's code wrote."""
+    own: str = rope["pairing"]
+    if options.get("layout") == "bhsd" and rope["model_pairing"] != own:
+        raise ValueError(
+            "this model's own code stores keys in another order of channels than the Rope does; "
+            f"pass pairing={rope['model_pairing']!r} for a cache of transformers, or "
+            f"pairing={own!r} for keys that the Rope wrote"
+        )
+    return own
 
 
 def _window(rope: Description, keys: Tensors, options: AnyOptions) -> dict[str, Any]:

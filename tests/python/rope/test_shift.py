@@ -336,3 +336,23 @@ def test_wans_attention_over_a_moved_chunk_is_that_of_one_written_there(device):
     assert not torch.allclose(output(), expected, atol=1e-2)
     rope.shift(k, (-4, 0, 0))
     torch.testing.assert_close(output(), expected)
+
+
+@torch.no_grad()
+def test_a_cache_that_the_model_stores_in_its_own_order_needs_its_pairing():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.5}
+    model = transformers.DeepseekV3Model(transformers.DeepseekV3Config(**sizes))
+    rope, ids = Rope.from_config(model.config), torch.randint(8, (1, 5))
+
+    def keys_at(start):
+        output = model(ids, position_ids=torch.arange(start, start + 5)[None], use_cache=True)
+        cache = next(each for each in output.values() if hasattr(each, "layers")).layers[0]
+        return next(x for x in (cache.keys, cache.values) if x.shape[-1] in (64, 192))
+
+    keys = keys_at(9)
+    with pytest.raises(ValueError, match="pass pairing='interleaved_to_half' for a cache"):
+        rope.shift(keys, -7, layout="bhsd")
+    rope.shift(keys, -7, layout="bhsd", pairing="interleaved_to_half")
+    torch.testing.assert_close(keys, keys_at(2), rtol=1e-4, atol=1e-4)
