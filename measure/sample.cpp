@@ -109,7 +109,7 @@ void Invocation::for_each_tensor(const std::function<void(Tensor&)>& visit) {
 }
 
 Problem Invocation::problem() const {
-  if (shift) return first_problem(*shift);
+  if (shift) return first_problem(*shift, workspace);
   return gradients.empty() ? resolve(call) : resolve_backward(call, gradients, workspace);
 }
 

@@ -17,15 +17,7 @@ Staging::Staging(const WorkStream& stream, const Sample& sample, int device, int
                   buffer.bytes.size());
     }
   }
-  Tensor workspace;
-  if (!sample.invocation.gradients.empty()) {
-    const std::size_t floats = workspace_size(sample.invocation.call);
-    workspace_ = stream.allocate(floats * sizeof(float));
-    stream.fill(workspace_.get(), kUnwritten, floats * sizeof(float));
-    workspace = {workspace_.get(), DType::fp32, {static_cast<std::int64_t>(floats)}, {}, device};
-  }
   for (int set = 0; set < sets; ++set) {
-    invocations_[set].workspace = workspace;
     invocations_[set].for_each_tensor([&](Tensor& tensor) {
       for (std::size_t i = 0; i < memory_.size(); ++i) {
         if (memory_[i].empty() || !sample.buffers[i].holds(tensor.data)) continue;
@@ -36,6 +28,17 @@ Staging::Staging(const WorkStream& stream, const Sample& sample, int device, int
         return;
       }
     });
+  }
+  const Invocation& first = invocations_[0];
+  if (first.shift || !first.gradients.empty()) {
+    const std::size_t floats =
+        first.shift ? workspace_size(*first.shift) : workspace_size(first.call);
+    workspace_ = stream.allocate(floats * sizeof(float));
+    stream.fill(workspace_.get(), kUnwritten, floats * sizeof(float));
+    for (Invocation& invocation : invocations_) {
+      invocation.workspace = {
+          workspace_.get(), DType::fp32, {static_cast<std::int64_t>(floats)}, {}, device};
+    }
   }
   stream.wait();
 }

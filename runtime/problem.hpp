@@ -142,6 +142,8 @@ struct Problem {
   /// The slots that a shift reads, if it has any, and their cache. A negative one skips its token.
   IndexView sources;
   Cached source_cache;
+  /// Four bytes for each row of `cached`, through which a GPU finds rows that a shift writes twice.
+  char* writers = nullptr;
   /// Some index lies in a tensor, so only reading it can show whether it is out of range.
   bool unseen_indices = false;
   bool dependent_launch = true;

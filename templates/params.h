@@ -78,7 +78,7 @@ struct CheckParams {
 struct Params {
   const char* start;  // Of the first input. Each of the first blocks prefetches a piece of it.
   u32 start_pieces, first_block[kTensorPlaces], first_sample;
-  u32 check_blocks, early_trigger;  // The last blocks only check. Both may be 0.
+  u32 check_blocks, early_trigger;  // So many blocks only check. Both may be 0.
   float epsilon, weight_offset;
   TableParams table;
   PositionParams positions;
@@ -99,6 +99,8 @@ struct Params {
 struct ShiftParams : Params {
   IndexParams sources;           // The slots to read. A row whose slot is negative is skipped.
   u32 gathers, source_capacity;  // Unless it gathers, the input holds the rows in their order.
+  u32 source_pages, in_place;
+  u32* writers;  // Scratch memory of the checks, with an entry for each row of the output.
   Divisor source_page;
   ViewParams scales[kTensorPlaces];  // The input's dynamic scales.
 };

@@ -78,8 +78,9 @@ class ROPEJIT_API Runtime {
                 Stream stream = nullptr);
 
   /// Queues `shift` as `apply` queues a call, in one launch for up to six layers. Where results may
-  /// overwrite rows that are read, it takes two launches and `workspace`: dense fp32,
-  /// `workspace_size(shift)` elements or more, 16-byte aligned, on the keys' device.
+  /// overwrite rows that are read, it takes two launches. `workspace` is dense fp32 of
+  /// `workspace_size(shift)` elements or more, 16-byte aligned, on the keys' device. It may hold
+  /// anything.
   void shift(const Shift& shift, const Tensor& workspace = {}, Stream stream = nullptr);
 
   /// Compiles a `kernel_name` for an architecture (90 for sm_90) into `Options::cache_dir`, in each
@@ -97,7 +98,8 @@ class ROPEJIT_API Runtime {
 /// follows from the shapes of the inputs and the norm alone.
 [[nodiscard]] ROPEJIT_API std::size_t workspace_size(const Call& forward);
 
-/// The same for `Runtime::shift`. It is 0 for a shift in place, or into memory of its own.
+/// The same for `Runtime::shift`. It covers the rows that must be read before they are overwritten,
+/// and with slots on a GPU, one element for each row of a cache.
 [[nodiscard]] ROPEJIT_API std::size_t workspace_size(const Shift& shift);
 
 /// The kernel that `call` needs on a GPU of any architecture, by the name that `precompile` and the

@@ -41,7 +41,7 @@ struct Shift {
   /// all are read. A negative slot is skipped. Without `out_slots` they must differ.
   Tensor slots{};
   /// Optional: the rows that take the results, if not `slots`. All rows are read before any is
-  /// written.
+  /// written. A row that is listed twice must take the same row by the same distance.
   Tensor out_slots{};
   Pages pages{};  ///< For both kinds of slots.
   PerAxis split{};

@@ -111,7 +111,7 @@ void run_backward(const nb::tuple& tensors, const nb::dict& options, const nb::t
 void shift(const nb::tuple& keys, const Keywords& keywords) {
   const PyTorch& torch = pytorch();
   const Shift shift = translate_shift(keywords, keys.ptr());
-  const bool moves = keywords.has("out") || keywords.has("out_slots");
+  const bool moves = keywords.has("slots") || keywords.has("out") || keywords.has("out_slots");
   nb::object scratch;
   Tensor workspace;
   if (const std::size_t floats = moves ? workspace_size(shift) : 0; floats != 0) {

@@ -132,6 +132,9 @@ inline void fill_shift(const Problem& problem, kernel::ShiftParams& params) {
   params.sources = index_params(problem.sources);
   params.gathers = problem.tasks[0].from_slots ? 1 : 0;
   params.source_capacity = to_u32(cache.pages * cache.page_rows);
+  params.source_pages = to_u32(cache.pages);
+  params.in_place = std::ranges::any_of(problem.tasks, &Task::in_place) ? 1 : 0;
+  params.writers = reinterpret_cast<kernel::u32*>(problem.writers);
   params.source_page = make_divisor(cache.page_rows);
   for (std::size_t i = 0; i < problem.tasks.size(); ++i)
     params.scales[i] = view_params(problem.tasks[i].input_scales);

@@ -1,7 +1,7 @@
 #include "runtime/validate/index_check.hpp"
 
 #include <algorithm>
-#include <cstdlib>
+#include <cstring>
 #include <vector>
 
 #include "base/dtype.hpp"
@@ -105,31 +105,59 @@ bool check_slot(const Problem& problem, const Slots& slots, std::int64_t sample,
   return true;
 }
 
-void check_moved_rows(const Problem& problem) {
+/// The rows that one token of a shift writes and reads.
+struct Move {
+  std::int64_t target, source, sample, token;
+};
+
+bool have_one_result(const Problem& problem, const Move& a, const Move& b) {
+  const IndexView& by = problem.placement.indices;
+  for (int axis = 0; by.data != nullptr && axis < problem.operation.axes; ++axis) {
+    if (std::memcmp(by.at(axis, a.sample, a.token), by.at(axis, b.sample, b.token),
+                    size_of(by.dtype)) != 0)
+      return false;
+  }
+  return a.source == b.source;
+}
+
+void check_moves(const Problem& problem) {
   const Slots read{"slots", problem.sources, problem.source_cache};
   const Slots written{"out_slots", problem.slots, problem.cached};
-  std::vector<std::int64_t> in_place;
-  for (std::int64_t row = 0; row < problem.batch * problem.tokens; ++row) {
-    const auto [sample, token] = std::div(row, problem.tokens);
-    if (read.index.data != nullptr && !check_slot(problem, read, sample, token)) continue;
-    if (written.index.data == nullptr || !check_slot(problem, written, sample, token)) continue;
-    if (std::ranges::any_of(problem.tasks, &Task::in_place))
-      in_place.push_back(cache_row(problem, written.index, written.cache, sample, token));
+  std::vector<Move> moves;
+  for (std::int64_t nth = 0; nth < problem.batch * problem.tokens; ++nth) {
+    const std::int64_t sample = nth / problem.tokens;
+    const std::int64_t token = nth % problem.tokens;
+    const auto row_of = [&](const Slots& slots) {
+      const bool has_row = check_slot(problem, slots, sample, token);
+      return has_row ? cache_row(problem, slots.index, slots.cache, sample, token) : -1;
+    };
+    const std::int64_t source = read.index.data == nullptr ? nth : row_of(read);
+    const std::int64_t target = source < 0 || written.index.data == nullptr ? -1 : row_of(written);
+    if (target >= 0) moves.push_back({target, source, sample, token});
   }
-  std::ranges::sort(in_place);
-  const auto twice = std::adjacent_find(std::ranges::lower_bound(in_place, 0), in_place.end());
-  if (twice == in_place.end()) return;
-  refuse(
-      "slots has row {} of the cache twice, which would shift it twice; list it once, or pass "
-      "the slots as out_slots too",
-      *twice);
+  std::ranges::sort(moves, {}, &Move::target);
+  for (std::size_t i = 1; i < moves.size(); ++i) {
+    const std::int64_t row = moves[i].target;
+    if (row != moves[i - 1].target) continue;
+    if (std::ranges::any_of(problem.tasks, &Task::in_place)) {
+      refuse(
+          "slots: row {} of the cache is listed twice, which would shift it twice; list it once, "
+          "or "
+          "pass the slots as out_slots too",
+          row);
+    }
+    if (!have_one_result(problem, moves[i - 1], moves[i]))
+      refuse(
+          "out_slots: row {} of the cache would take two results, from different rows or distances",
+          row);
+  }
 }
 
 }  // namespace
 
 void check_indices_on_host(const Problem& problem) {
   if (!problem.unseen_indices || problem.batch * problem.tokens == 0) return;
-  if (problem.operation.shift) return check_moved_rows(problem);
+  if (problem.operation.shift) return check_moves(problem);
   const Slots slots{"slots", problem.slots, problem.cached};
   if (problem.placement.kind == PositionKind::packed) check_cu_seqlens(problem);
   for (std::int64_t sample = 0; sample < problem.batch; ++sample) {

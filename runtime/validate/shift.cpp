@@ -235,12 +235,26 @@ std::vector<LayerGroup> read_groups(const Shift& shift, std::vector<Array>& arra
   return groups;
 }
 
-std::int64_t staged_floats(const std::vector<LayerGroup>& groups) {
-  std::int64_t most = 0;
+/// A workspace holds `Problem::writers`, and then the rows that are staged. Launches use it in
+/// turn.
+struct WorkspaceBytes {
+  std::int64_t writers = 0, staged = 0;
+
+  [[nodiscard]] std::int64_t floats() const { return (writers + staged) / size_of(DType::fp32); }
+};
+
+WorkspaceBytes workspace_bytes(const std::vector<LayerGroup>& groups) {
+  WorkspaceBytes most;
   for (const auto& [problem, staged] : groups) {
-    if (staged) most = std::max(most, staged_bytes(problem.tasks[0]) * std::ssize(problem.tasks));
+    if (problem.device != kHost && problem.slots.data != nullptr) {
+      const std::int64_t rows = problem.cached.pages * problem.cached.page_rows;
+      most.writers = std::max(most.writers, round_up(4 * rows, kWorkspaceAlignment));
+    }
+    if (staged)
+      most.staged =
+          std::max(most.staged, staged_bytes(problem.tasks[0]) * std::ssize(problem.tasks));
   }
-  return most / size_of(DType::fp32);
+  return most;
 }
 
 /// A dense view at `cursor` of the task's rows in `like`. Moves the cursor past it.
@@ -281,24 +295,26 @@ void add_both_passes(const Problem& whole, char* cursor, std::vector<Problem>& p
 
 std::vector<Problem> resolve_shift(const Shift& shift, const Tensor& workspace) {
   std::vector<Array> arrays;
-  const std::vector<LayerGroup> groups = read_groups(shift, arrays);
+  std::vector<LayerGroup> groups = read_groups(shift, arrays);
+  const WorkspaceBytes bytes = workspace_bytes(groups);
   char* scratch = nullptr;
-  if (const std::int64_t needed = staged_floats(groups); needed != 0) {
+  if (bytes.floats() != 0) {
     if (!workspace.given()) {
-      refuse(
-          "results may overwrite rows that are read, so the shift needs a workspace of {} fp32 "
-          "elements",
-          needed);
+      refuse("{}, so the shift needs a workspace of {} fp32 elements",
+             bytes.staged != 0 ? "results may overwrite rows that are read"
+                               : "a GPU checks that no row is written twice",
+             bytes.floats());
     }
     Arguments arguments(groups[0].problem.device);
-    scratch = arrays.emplace_back(take_workspace(workspace, needed, arguments)).data;
+    scratch = arrays.emplace_back(take_workspace(workspace, bytes.floats(), arguments)).data;
   }
   check_arrays(arrays, may_share_memory);
   std::vector<Problem> problems;
   problems.reserve(groups.size());
-  for (const auto& [problem, staged] : groups) {
+  for (auto& [problem, staged] : groups) {
+    problem.writers = scratch;
     if (staged) {
-      add_both_passes(problem, scratch, problems);
+      add_both_passes(problem, scratch + bytes.writers, problems);
     } else {
       problems.push_back(problem);
     }
@@ -306,14 +322,16 @@ std::vector<Problem> resolve_shift(const Shift& shift, const Tensor& workspace) 
   return problems;
 }
 
-Problem first_problem(const Shift& shift) {
+Problem first_problem(const Shift& shift, const Tensor& workspace) {
   std::vector<Array> arrays;
-  return read_groups(shift, arrays)[0].problem;
+  Problem problem = read_groups(shift, arrays)[0].problem;
+  problem.writers = static_cast<char*>(workspace.data);
+  return problem;
 }
 
 std::size_t shift_workspace_floats(const Shift& shift) {
   std::vector<Array> arrays;
-  return static_cast<std::size_t>(staged_floats(read_groups(shift, arrays)));
+  return static_cast<std::size_t>(workspace_bytes(read_groups(shift, arrays)).floats());
 }
 
 }  // namespace ropejit

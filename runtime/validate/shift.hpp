@@ -13,9 +13,9 @@ namespace ropejit {
 /// them into `workspace`, and the next copies them to their places.
 std::vector<Problem> resolve_shift(const Shift& shift, const Tensor& workspace = {});
 
-/// The first layers as if they needed no workspace. That has their kernel, and their result if no
-/// row is written before it is read.
-Problem first_problem(const Shift& shift);
+/// The first layers in one pass. That has their kernel, and their result if no row is written
+/// before it is read. The workspace is not checked, and only a launch needs it.
+Problem first_problem(const Shift& shift, const Tensor& workspace = {});
 
 /// The fp32 elements of that workspace.
 std::size_t shift_workspace_floats(const Shift& shift);

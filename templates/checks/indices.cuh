@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checks/moves.cuh"
 #include "checks/positions.cuh"
 #include "checks/slots.cuh"
 #include "schedules/overlap.cuh"
@@ -11,21 +12,21 @@ DEVICE Miss find_miss(const Params& p, u32 nth) {
     if (miss.text) return miss;
   }
   if (nth >= p.check.tokens) return {};
-  const u32 sample = p.first_sample + nth / p.positions.length, token = nth % p.positions.length;
-  if constexpr (kGrid) {
-    const Miss miss = token == 0 && p.positions.indices.data ? check_grid(p, sample) : Miss{};
-    if (miss.text) return miss;
-  }
   if constexpr (kShift) {
-    return check_moved_row(shift_params(p), sample, token);
+    return check_move(shift_params(p), nth);
   } else {
+    const u32 sample = p.first_sample + nth / p.positions.length, token = nth % p.positions.length;
+    if constexpr (kGrid) {
+      const Miss miss = token == 0 && p.positions.indices.data ? check_grid(p, sample) : Miss{};
+      if (miss.text) return miss;
+    }
     const Miss position = kHasRows ? check_position(p, sample, token) : Miss{};
     if constexpr (kIndexedRows) {
       if (const u32 own = token - p.check.first_slot; own < p.check.slots) {
-        bool padding;
+        Place place;
         const Slots slots{"slots", p.rows, p.check.cache_pages, p.check.page_rows};
-        const Miss miss = check_slot(p, slots, sample, own, padding);
-        if (padding || miss.text) return miss;
+        const Miss miss = check_slot(p, slots, sample, own, place);
+        if (place.padding || miss.text) return miss;
       }
     }
     return position;
@@ -35,7 +36,8 @@ DEVICE Miss find_miss(const Params& p, u32 nth) {
 DEVICE void check_indices([[maybe_unused]] const Params& p) {
   if constexpr (kChecksIndices) {
     wait_for_previous_kernel(p.early_trigger);
-    const Miss miss = find_miss(p, (gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x);
+    const u32 block = kShift ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+    const Miss miss = find_miss(p, block * blockDim.x + threadIdx.x);
     if (miss.text) stop(miss);
   }
 }

@@ -12,7 +12,7 @@ struct Slots {
 };
 
 DEVICE Miss check_page(const Params& p, const Slots& slots, u32 sample, u32 token, i64 slot,
-                       i64 sequence) {
+                       i64 sequence, i64& row) {
   if (sequence >= p.sequences) {
     return {"sequence_ids",
             "token # of sample # is in sequence #, but the page table has # sequences",
@@ -34,39 +34,33 @@ DEVICE Miss check_page(const Params& p, const Slots& slots, u32 sample, u32 toke
   }
   const u32 nth = static_cast<u32>(slot) / slots.page_rows;
   const i64 page = load_index(p.pages, own, static_cast<u32>(first) + nth);
-  if (page < slots.cache_pages) return {};
+  if (page < slots.cache_pages) {
+    row = page < 0 ? -1 : (page - nth) * slots.page_rows + slot;
+    return {};
+  }
   return {"page_table",
           "entry # of sequence # is page #, but the cache has # pages",
           {nth, sequence, page, slots.cache_pages}};
 }
 
-// A negative slot or sequence marks its token as `padding`, whose other indices may be anything.
-DEVICE Miss check_slot(const Params& p, const Slots& slots, u32 sample, u32 token, bool& padding) {
+// What a slot stands for.
+struct Place {
+  bool padding = false;  // The slot or its sequence is negative, so other indices may be anything.
+  i64 row = -1;          // Of the cache. It is negative where the slot has none.
+};
+
+DEVICE Miss check_slot(const Params& p, const Slots& slots, u32 sample, u32 token, Place& place) {
   const i64 slot = load_index(slots.index, sample, token);
   if constexpr (kPageTable) {
     const i64 sequence = p.sequence_ids.data ? load_index(p.sequence_ids, sample, token) : sample;
-    padding = slot < 0 || sequence < 0;
-    return padding ? Miss{} : check_page(p, slots, sample, token, slot, sequence);
+    place.padding = slot < 0 || sequence < 0;
+    return place.padding ? Miss{} : check_page(p, slots, sample, token, slot, sequence, place.row);
   } else {
     const i64 rows = i64{slots.cache_pages} * slots.page_rows;
-    padding = slot < 0;
+    place = {slot < 0, slot};
     if (slot < rows) return {};
     return {slots.name,
             "token # of sample # has slot #, but the cache has # rows",
             {token, sample, slot, rows}};
   }
-}
-
-// The slot that a shift reads, and unless that is skipped, the one that it writes.
-DEVICE Miss check_moved_row(const ShiftParams& p, u32 sample, u32 token) {
-  bool skipped = false;
-  if (p.sources.data) {
-    const u32 pages = divide(p.source_capacity, p.source_page);
-    const Miss miss =
-        check_slot(p, {"slots", p.sources, pages, p.source_page.value}, sample, token, skipped);
-    if (miss.text) return miss;
-  }
-  if (skipped || !p.rows.data) return {};
-  return check_slot(p, {"out_slots", p.rows, p.check.cache_pages, p.check.page_rows}, sample, token,
-                    skipped);
 }

@@ -33,7 +33,8 @@ DEVICE void check_indices(const Params& p);
 
 extern "C" __global__ void __launch_bounds__(kMaxBlockSize, kMinBlocks)
     rope(const __grid_constant__ ShiftParams p) {
-  if (blockIdx.x + p.check_blocks < gridDim.x) return run<0>(p);
+  // The checks come first, since their atomics would outlast the last rows.
+  if (blockIdx.x >= p.check_blocks) return run<0>(p);
   check_indices(p);
 }
 

@@ -8,8 +8,9 @@
 // The schedule has a thread for each job. A Tensor's facts hold up to the next that differ.
 template <int kFacts> DEVICE void run(const Params& p) {
   using T = Tensor<kFacts>;
-  const u32 nth = kOneSection ? 0 : find_place(p.first_block, blockIdx.x);
-  const u32 block = kOneSection ? blockIdx.x : blockIdx.x - p.first_block[nth];
+  const u32 own = kShift ? blockIdx.x - p.check_blocks : blockIdx.x;
+  const u32 nth = kOneSection ? 0 : find_place(p.first_block, own);
+  const u32 block = kOneSection ? own : own - p.first_block[nth];
   const Section& section = p.sections[nth];
   Work work;
   if constexpr (kLaneTeam) {

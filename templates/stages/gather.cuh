@@ -26,6 +26,15 @@ template <class T> struct SourceRow {
   Tile<typename T::Input> tile;
 };
 
+template <class T> DEVICE void prefetch_source(const Job<T>& job) {
+  prefetch_heads<typename T::Input>(job, job.tensor.input);
+  if constexpr (T::kFindsScales) {
+    const ViewParams& view = shift_params(job.p).scales[place_of(job)];
+    const char* const row = view.data + job.sample * view.batch + job.token * view.token;
+    if (has_head(job, job.lane)) prefetch_line(row + head_of(job, job.lane) * view.head);
+  }
+}
+
 // To prefetch a later row takes its slot too. Both slots are in flight together.
 template <class T> DEVICE SourceRow<T> load_row(Job<T> job) {
   Job<T> later = job;
@@ -33,7 +42,7 @@ template <class T> DEVICE SourceRow<T> load_row(Job<T> job) {
   const i64 slot = load_source_slot(job), later_slot = load_source_slot(later);
   const Job<T> source = at_source(job, slot);
   const auto tile = load_tile<typename T::Input>(source, job.tensor.input);
-  prefetch_heads<typename T::Input>(at_source(later, later_slot), job.tensor.input);
+  prefetch_source(at_source(later, later_slot));
   job.heads = source.heads;
   return {job, source, tile};
 }

@@ -106,6 +106,11 @@ inline void atomicMax(unsigned* address, unsigned value) {
   if (value > *address) *address = value;
 }
 
+inline unsigned atomicExch(unsigned* address, unsigned value) {
+  const unsigned old = *address;
+  *address = value;
+  return old;
+}
 inline unsigned atomicAdd(unsigned* address, unsigned value) { return (*address += value) - value; }
 inline void __threadfence_system() {}
 

@@ -187,9 +187,8 @@ TEST_P(Combinations, AShiftOntoItsOwnRowsIsAGatherAndThenAScatter) {
     shift.out_slots = advanced(shift.slots, workload.tokens - 1);
     shift.out_slots.strides[1] = -1;
     const Staging staging(stream(), sample, 0);
-    const auto floats = static_cast<std::int64_t>(workspace_size(shift));
-    run_shift(engine(), *staging.invocation().shift, {allocate(4 * floats), DType::fp32, {floats}},
-              stream().get());
+    const Invocation& staged = staging.invocation();
+    run_shift(engine(), *staged.shift, staged.workspace, stream().get());
     const Verdict verdict = judge(sample, staging.download());
     EXPECT_TRUE(verdict.passed()) << kernel << ": " << verdict.first_fault;
   }

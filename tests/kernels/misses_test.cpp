@@ -2,10 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <random>
 
 #include "runtime/buffers.hpp"
 #include "runtime/host/locate.hpp"
+#include "runtime/shift.hpp"
 #include "runtime/validate/index_check.hpp"
 #include "runtime/validate/shift.hpp"
 #include "tests/fake_cuda/executor.hpp"
@@ -64,6 +66,18 @@ class Misses : public OnDevice {
     call.slots = indices({4}, slots);
     call.pages = pages;
     return call;
+  }
+
+  /// In place, in a cache of three pages of two rows.
+  Shift shift_of(const std::vector<std::int64_t>& slots) {
+    return {.layers = {{zeros({3, 2, 1, 4})}},
+            .frequencies = zeros({2}),
+            .by = {1},
+            .slots = indices({std::ssize(slots)}, slots)};
+  }
+
+  Problem last_pass(const Shift& shift) {
+    return resolve_shift(shift, zeros({static_cast<std::int64_t>(workspace_size(shift))})).back();
   }
 
   void spoil_random_calls(std::uint32_t quarter) {
@@ -196,18 +210,53 @@ TEST_P(Misses, SlotsAndPagesPastTheCacheStop) {
 }
 
 TEST_P(Misses, AShiftStopsAtEitherSlotPastItsCache) {
-  const auto shift = [&](const std::vector<std::int64_t>& slots,
-                         const std::vector<std::int64_t>& out_slots) {
-    return resolve_shift({.layers = {{zeros({3, 2, 1, 4}), zeros({2, 2, 1, 4})}},
-                          .frequencies = zeros({2}),
-                          .by = {1},
-                          .slots = indices({3}, slots),
-                          .out_slots = indices({3}, out_slots)})[0];
+  const auto into_two_pages = [&](const std::vector<std::int64_t>& slots,
+                                  const std::vector<std::int64_t>& out_slots) {
+    Shift shift = shift_of(slots);
+    shift.layers[0].out = zeros({2, 2, 1, 4});
+    shift.out_slots = indices({3}, out_slots);
+    return last_pass(shift);
   };
-  expect_stop(shift({5, -1, 6}, {0, 99, 1}), "slots",
+  expect_stop(into_two_pages({5, -1, 6}, {0, 99, 1}), "slots",
               "token 2 of sample 0 has slot 6, but the cache has 6 rows");
-  expect_stop(shift({5, -1, 4}, {0, 99, 4}), "out_slots",
+  expect_stop(into_two_pages({5, -1, 4}, {0, 99, 4}), "out_slots",
               "token 2 of sample 0 has slot 4, but the cache has 4 rows");
+}
+
+TEST_P(Misses, AShiftInPlaceStopsAtARowThatIsListedTwice) {
+  std::vector<std::int64_t> far_apart(300, -1);
+  far_apart.front() = far_apart.back() = 4;
+  expect_stop(last_pass(shift_of(far_apart)), "slots", "row 4 of the cache is listed twice");
+  // Two sequences share their first page.
+  Shift shared = shift_of({1, 2, 1});
+  shared.pages = {.table = indices({2, 2}, {2, 0, 2, 1}), .sequences = indices({3}, {0, 0, 1})};
+  expect_stop(last_pass(shared), "slots", "row 5 of the cache is listed twice");
+}
+
+TEST_P(Misses, AShiftStopsAtARowThatWouldTakeTwoResults) {
+  Shift merging = shift_of({0, 1, 2});
+  merging.out_slots = indices({3}, {3, 4, 3});
+  expect_stop(last_pass(merging), "out_slots", "row 3 of the cache would take two results");
+  Shift parting = shift_of({2, 1, 2});
+  parting.out_slots = parting.slots;
+  parting.by = {};
+  parting.by_row = indices({3}, {5, 5, 6});
+  expect_stop(last_pass(parting), "out_slots", "row 2 of the cache would take two results");
+}
+
+TEST_P(Misses, AShiftGoesOnWhateverItsWorkspaceHeld) {
+  const Tensor workspace = zeros({256});
+  for (std::uint32_t stale = 0; stale < 5; ++stale) {
+    overwrite(workspace, std::vector(256, stale));
+    Shift shift = shift_of({2, -1, 0, -1});
+    run_shift(engine(), shift, workspace, stream().get());
+    // A row may be listed twice where that is sure to give one result.
+    shift.slots = shift.out_slots = indices({4}, {2, 1, 2, 2});
+    overwrite(shift.layers[0].keys, std::vector(24, 1.0F));
+    shift.frequencies = upload(DType::fp32, {2}, {0.5, 0.5});
+    run_shift(engine(), shift, workspace, stream().get());
+    EXPECT_NEAR(download(shift.layers[0].keys, 24)[8], std::cos(0.5) - std::sin(0.5), 1e-6);
+  }
 }
 
 TEST_P(Misses, AReplayOfAGraphStops) {
