@@ -41,7 +41,8 @@ class Planner:
     def __init__(self, report: Patch, exact: bool) -> None:
         self._report, self._progress = report, Progress(exact)
         self._catalogue = Catalogue(Guesser(exact))
-        self._purity = Prover(Question(ANYTHING), self._progress, Place(ANYTHING, "", 0, 0))
+        self._purity = Prover(Question(ANYTHING), self._progress, Place(ANYTHING, "", 0, 0), [])
+        self._peers: dict[tuple[Question, Any], list[Prover]] = {}
         self._helpers: dict[Any, tuple[Helper, list[str]]] = {}
         self._rotating: dict[int, bool] = {}  # By its parent's code, for each child that it calls.
         self._absorbed: set[int] = set()  # Children whose code runs as part of their parent's.
@@ -91,6 +92,7 @@ class Planner:
                 question,
                 self._progress,
                 role.place,
+                self._peers.setdefault((question, code), []),
                 is_lazy=role.is_lazy,
                 waits=waits,
                 expected=code,

@@ -1,5 +1,6 @@
 """How often `patch` has to prove or plan anything. Counts stand in for the host's time."""
 
+import copy
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ import rope_jit
 from rope_jit._patch.recognise.sandbox import Sandbox
 from rope_jit._patch.run import programs
 from support.models import calls
-from support.small_models import build
+from support.small_models import build, decoder
 from support.stand_ins import Calls, Decodes, assert_same, heads, turn
 
 
@@ -57,6 +58,22 @@ def test_a_new_length_needs_no_proof(name, proofs):
     proofs.clear()
     assert_same([model(ids)[0] for ids in batches], expected)
     assert not proofs
+
+
+@torch.no_grad()
+def test_the_norms_of_q_and_k_share_a_proof_only_while_they_are_alike(proofs):
+    (stock, _), ids = decoder("qwen3", num_key_value_heads=2), torch.randint(32, (3, 7))
+    patched = copy.deepcopy(stock)
+    rope_jit.patch(patched)
+    proofs.clear()
+    assert_same(patched(ids)[0], stock(ids)[0])
+    assert len(proofs) == 2  # One of the norm, and one of the rotation.
+    for model in (stock, patched):
+        for name, module in model.named_modules():
+            if name.endswith("k_norm"):
+                module.variance_epsilon = 0.5
+    assert_same(patched(ids)[0], stock(ids)[0])
+    assert len(proofs) == 3
 
 
 @torch.no_grad()

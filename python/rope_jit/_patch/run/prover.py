@@ -62,12 +62,15 @@ def _facts(x: Any) -> Any:
 
 
 class Prover:
-    """For the calls of one place in a model's code."""
+    """For the calls of one place in a model's code. It joins `peers`, who ask the same question."""
 
-    __slots__ = ("credit", "known", "latest", "place", "progress", "question")
+    __slots__ = ("credit", "known", "latest", "peers", "place", "progress", "question")
 
-    def __init__(self, question: Question, progress: Progress, place: Place) -> None:
-        self.question, self.progress, self.place = question, progress, place
+    def __init__(
+        self, question: Question, progress: Progress, place: Place, peers: list["Prover"]
+    ) -> None:
+        self.question, self.progress, self.place, self.peers = question, progress, place, peers
+        peers.append(self)
         self.known: list[_Known] = []
         self.latest: Any = None  # The last of them that was recalled, with the key and the plan.
         self.credit: float = REMEMBERED
@@ -127,7 +130,7 @@ class Prover:
             failures = sum(each is None for known in self.known for each in known.general.values())
             if failures >= _MOST_GUARDS or not self._can_afford(call):
                 return None
-            reads, proven = self._prove(call, general=True)
+            reads, proven = self._from_peers(call) or self._prove(call, general=True)
             key, sizes = _general_key(known := self._remember(reads), call)
             is_general = (
                 proven.is_pure if self.question.wanted == proof.ANYTHING else not proven.reason
@@ -137,6 +140,13 @@ class Prover:
             known.general[key or len(known.general)] = proven if key and is_general else None
         verdict = known.general.get(key)
         return verdict and (known, sizes.special(verdict))
+
+    def _from_peers(self, call: tuple[Any, ...]) -> tuple[Reads, Verdict] | None:
+        """Return another place's proof for all sizes, such as that of q's norm for k's."""
+        for known in [each for peer in self.peers if peer is not self for each in peer.known]:
+            if verdict := known.general.get(_general_key(known, call)[0]):
+                return known.reads, verdict
+        return None
 
     def _can_afford(self, call: tuple[Any, ...]) -> bool:
         """A checkpoint must make the same launches twice, so calls with gradients always can."""
