@@ -262,7 +262,7 @@ std::vector<Workload> sweep_workloads() {
       few.name = fmt::format("tokens/{}-{}", tokens, few.in_place ? "in-place" : "out-of-place");
       few.batch = 1;
       few.tokens = tokens;
-      few.target = tokens < 16 ? 0.0 : 1.0;  // Fewer are all latency.
+      few.target = tokens < 16 ? 0.0 : workload_named("decode").target;  // Fewer are all latency.
       sweep.add(few);
     }
   }

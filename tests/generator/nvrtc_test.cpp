@@ -91,6 +91,17 @@ TEST(RealNvrtc, WorkloadsCompileWithoutSpillsAndWithWideAccesses) {
   }
 }
 
+TEST(RealNvrtc, NormsAcrossHeadsAndAlternatingAxesNeedNoLocalMemory) {
+  for (const char* name :
+       {"d128-interleaved-bf16_by_bf16-linear-cos_sin.fp32-per_channel-token_norm-w8",
+        "d128-half-bf16_by_bf16-linear-cos_sin.bf16-per_channel-token_norm-w8",
+        "d128-half-bf16-ids-robin24.20.20-cos_sin.bf16-w8",
+        "d128-half-bf16_by_bf16-ids-robin24.20.20-cos_sin.fp32-head_norm-w8"}) {
+    SCOPED_TRACE(name);
+    expect_no_spills(compile_and_check(default_variants(parse_operation(name))[0], 90));
+  }
+}
+
 TEST(RealNvrtc, EveryArchitectureTakesEveryConversion) {
   for (const int arch : kArchitectures) {
     for (const char* name :

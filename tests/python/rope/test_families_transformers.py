@@ -8,6 +8,7 @@ import json
 
 import pytest
 import torch
+from packaging.version import Version
 
 from rope_jit import Rope, _native
 from support.models import assert_same_scores, randomise_norms
@@ -38,6 +39,13 @@ MENDED = {
 # Small sizes for what has no bearing on RoPE.
 SMALL = {"q_lora_rank": 8, "kv_lora_rank": 8, "o_lora_rank": 8, "o_groups": 1, "index_n_heads": 2}
 TOKENS = 6
+# Their code was rewritten after transformers 5.17, whose MiniMax also rotates by two axes only.
+REWRITTEN = ("codegen", "gptj", "deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_vision")
+
+
+def skip_if_outdated(model_type):
+    if model_type in REWRITTEN and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("needs transformers 5.27")
 
 
 def config_class(model_type):
@@ -207,6 +215,7 @@ def check_text_tower(fields, device, farthest):
 
 @pytest.mark.parametrize("model_type", TEXT)
 def test_text_tower_gives_the_same_scores(model_type, device):
+    skip_if_outdated(model_type)
     fields = {"model_type": model_type, "rms_norm_eps": 0.01, **MENDED.get(model_type, {})}
     check_text_tower(fields, device, farthest=500)
 
@@ -255,6 +264,7 @@ def test_variation_gives_the_same_scores_within_and_past_the_trained_length(
 
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
 def test_indexer_gives_the_same_scores(model_type, device, monkeypatch):
+    skip_if_outdated(model_type)
     fields = narrowed({"model_type": model_type})
     ids = torch.randint(500, (2, TOKENS))
     layer = Layer(make_config(fields), None, ids)
@@ -279,6 +289,7 @@ def test_indexer_gives_the_same_scores(model_type, device, monkeypatch):
 
 @pytest.mark.parametrize("model_type", [name for name in VISION if name != "gemma4_vision"])
 def test_vision_tower_gives_the_same_scores(model_type, device):
+    skip_if_outdated(model_type)
     config = make_config({"model_type": model_type})
     module, rope = modeling_module(config), Rope.from_config(config)
     rotary = find_class(module, "RotaryEmbedding", vision=True)(config)
