@@ -172,33 +172,42 @@ bool has_narrow_accesses(const Operation& op, const Lanes& lanes) {
   return bytes < 16 || op.strided_table || schedule_of(op).walks;
 }
 
-/// For the launch bounds: 1 lets a thread have 128 registers, 2 allows 64, and 0 leaves it to
-/// ptxas.
-int least_blocks(const Spec& spec, const Lanes& lanes) {
+/// Whether a kernel's threads wait at a barrier, and hold little enough to give up registers. They
+/// need many others to keep memory busy.
+bool wants_occupancy(const Spec& spec, const Lanes& lanes) {
   const Operation& op = spec.operation;
-  // Left to itself, ptxas waits for one probe of the search among packed sequences before it
-  // issues the next.
-  if (op.positions == PositionKind::packed || op.backward) return 1;
-  // Threads that wait at a barrier need many others to keep memory busy.
+  const int values = lanes.parts * lanes.width;
   const auto is_light = [&](const TensorSpec& tensor) {
     int bytes = size_of(tensor.input);
     for (const auto& vector : tensor.vectors) bytes += vector ? size_of(*vector) : 0;
-    return spec.knobs.heads_per_thread * lanes.parts * lanes.width * bytes <= 128;
+    return spec.knobs.heads_per_thread * values * bytes <= 128;
   };
-  const bool small_lanes = lanes.parts * lanes.width <= 8 && lanes.total == lanes.threads;
-  const bool light = schedule_of(op).team == Team::token && spec.knobs.heads_per_thread > 1 &&
-                     small_lanes && !op.norm_after && op.norm_kind != NormKind::layer &&
-                     std::ranges::all_of(op.tensors, is_light);
-  return light ? 2 : 0;
+  return schedule_of(op).team == Team::token && spec.knobs.heads_per_thread > 1 && values <= 8 &&
+         lanes.total == lanes.threads && !op.norm_after && op.norm_kind != NormKind::layer &&
+         std::ranges::all_of(op.tensors, is_light);
 }
 
-/// For the launch bounds. No block has more than `kMaxBlockSize` threads, but a bound of 640 holds
-/// each to 96 registers. A norm with a dynamic scale would take one more, and lose a fifth of its
-/// threads on a multiprocessor.
-int most_threads(const Spec& spec) {
+/// They only limit a thread's registers, since no block has more than `kMaxBlockSize` threads.
+struct LaunchBounds {
+  int threads = kMaxBlockSize, blocks = 0;  ///< With 0 blocks, ptxas may choose fewer registers.
+};
+
+LaunchBounds launch_bounds(const Spec& spec, const Lanes& lanes) {
+  constexpr LaunchBounds k64Registers{512, 2};
+  constexpr LaunchBounds k80Registers{768};
+  constexpr LaunchBounds k96Registers{640};
   const Operation& op = spec.operation;
+  // A norm with a dynamic scale would take 97, and lose a fifth of its threads on a multiprocessor.
   const bool tight = op.finds_scales() && op.shared_norm() == NormScope::per_head;
-  return tight && spec.knobs.heads_per_thread <= 3 ? 640 : kMaxBlockSize;
+  LaunchBounds bounds = tight && spec.knobs.heads_per_thread <= 3 ? k96Registers : LaunchBounds{};
+  // Left to itself, ptxas waits for one probe of the search among packed sequences before it
+  // issues the next.
+  if (op.positions == PositionKind::packed || op.backward) {
+    bounds.blocks = 1;
+  } else if (wants_occupancy(spec, lanes)) {
+    bounds = op.table == TableKind::frequencies ? k80Registers : k64Registers;  // Sines need more.
+  }
+  return bounds;
 }
 
 std::string schedule_constants(const Spec& spec) {
@@ -211,8 +220,9 @@ std::string schedule_constants(const Spec& spec) {
   all.number("kHeads", spec.knobs.heads_per_thread);
   all.number("kRun", lanes.run);
   all.number("kSums", !op.backward ? 1 : op.norm_kind == NormKind::layer ? 3 : 2);
-  all.number("kMaxBlockSize", most_threads(spec));
-  all.number("kMinBlocks", least_blocks(spec, lanes));
+  const LaunchBounds bounds = launch_bounds(spec, lanes);
+  all.number("kMaxBlockSize", bounds.threads);
+  all.number("kMinBlocks", bounds.blocks);
   all.number("kParkedValues", parked_values(spec));
   all.flag("kMixedTensors", distinct_tensors(op) > 1);
   all.flag("kNarrowAccesses", has_narrow_accesses(op, lanes));

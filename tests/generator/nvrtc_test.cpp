@@ -95,6 +95,7 @@ TEST(RealNvrtc, NormsAcrossHeadsAndAlternatingAxesNeedNoLocalMemory) {
   for (const char* name :
        {"d128-interleaved-bf16_by_bf16-linear-cos_sin.fp32-per_channel-token_norm-w8",
         "d128-half-bf16_by_bf16-linear-cos_sin.bf16-per_channel-token_norm-w8",
+        "d128-interleaved-bf16_by_bf16-grid-split22.21.21-frequencies.fp64-token_norm-w8",
         "d128-half-bf16-ids-robin24.20.20-cos_sin.bf16-w8",
         "d128-half-bf16_by_bf16-ids-robin24.20.20-cos_sin.fp32-head_norm-w8"}) {
     SCOPED_TRACE(name);
