@@ -36,11 +36,11 @@ DEVICE auto addresses(const Job<T>& job, const ViewParams& view, u32 fan) {
     };
   } else {
     const i64 next = view.head, step = settled(job.tensor.groups * fan * next);
-    // Threads that wait at a barrier have no registers to keep an address for each head.
-    const auto kept = [](char* at) { return kTokenTeam && !kBackward ? at : settled(at); };
     char* heads[kHeads] = {settled(view.data + (row + job.head * fan * next))};
-    UNROLL(j, kHeads - 1) heads[j + 1] = kept(heads[j] + step);
+    UNROLL(j, kHeads - 1)  // Across a barrier, the forward has no registers for all of them.
+      heads[j + 1] = kTokenTeam && !kBackward ? heads[j] + step : settled(heads[j] + step);
     // Unless this sum is settled too, NVRTC may split a wide store into words.
-    return [=](int j, int part, u32 member) { return kept(heads[j] + member * next + part * gap); };
+    return
+        [=](int j, int part, u32 member) { return settled(heads[j] + member * next + part * gap); };
   }
 }

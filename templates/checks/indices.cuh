@@ -36,8 +36,7 @@ DEVICE Miss find_miss(const Params& p, u32 nth) {
 DEVICE void check_indices([[maybe_unused]] const Params& p) {
   if constexpr (kChecksIndices) {
     wait_for_previous_kernel(p.early_trigger);
-    const u32 block = kShift ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-    const Miss miss = find_miss(p, block * blockDim.x + threadIdx.x);
-    if (miss.text) stop(miss);
+    const u32 nth = (kShift ? blockIdx.x : gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x;
+    if (const Miss miss = find_miss(p, nth); miss.text) stop(miss);
   }
 }
