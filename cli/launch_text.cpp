@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/arithmetic.hpp"
 #include "base/text.hpp"
 #include "runtime/plan/parameters.hpp"
 
@@ -22,7 +23,9 @@ class Flattener {
       for (std::size_t i = 0; i < std::size(value); ++i)
         add(fmt::format("{}[{}]", path, i), value[i]);
     } else if constexpr (std::is_pointer_v<T>) {
-      const char* const cast = std::is_same_v<T, const float*> ? "(const float*)" : "";
+      const char* const cast = std::is_same_v<T, const float*>   ? "(const float*)"
+                               : std::is_same_v<T, kernel::u32*> ? "(u32*)"
+                                                                 : "";
       leaves.emplace_back(path, value == nullptr ? "nullptr" : cast + pointer_text_(path, value));
     } else if constexpr (std::is_same_v<T, kernel::u32>) {
       leaves.emplace_back(path, value == kNever ? "~0u" : std::to_string(value));
@@ -60,10 +63,19 @@ class Flattener {
                   pass, spare_bits, writes_back, scale_floor, scale_step, found, check)
 #undef ROPEJIT_MEMBERS
 
+  // A struct with a base cannot be bound, so its members are counted by size.
   void add(const std::string& path, const kernel::ShiftParams& p) {
+    const auto add_own = [&](const auto&... members) {
+      static_assert(sizeof p == sizeof(kernel::Params) +
+                                    round_up((sizeof members + ...), alignof(kernel::Params)));
+      add_each(
+          path,
+          "sources, gathers, source_capacity, source_pages, in_place, writers, source_page, scales",
+          members...);
+    };
     add(path, static_cast<const kernel::Params&>(p));
-    add_each(path, "sources, gathers, source_capacity, source_page, scales", p.sources, p.gathers,
-             p.source_capacity, p.source_page, p.scales);
+    add_own(p.sources, p.gathers, p.source_capacity, p.source_pages, p.in_place, p.writers,
+            p.source_page, p.scales);
   }
 
   std::vector<std::pair<std::string, std::string>> leaves;

@@ -12,6 +12,7 @@
 #include "generator/name.hpp"
 #include "generator/schedule.hpp"
 #include "measure/verdict.hpp"
+#include "ropejit/runtime.hpp"
 #include "runtime/host/scalar.hpp"
 #include "runtime/launch/launcher.hpp"
 
@@ -137,6 +138,7 @@ class ProgramWriter {
           parts_.push_back({&buffer, tensor, make_periodic(buffer, tensor.dtype)});
       }
     });
+    if (on_gpu_.shift) add_workspace(workspace_size(*on_gpu_.shift));
   }
 
   std::string write(const std::function<Spec(const Plan&)>& choose) {
@@ -161,6 +163,15 @@ class ProgramWriter {
     std::size_t period;
     std::string role{};  ///< The first parameter that points into it.
   };
+
+  void add_workspace(std::size_t floats) {
+    if (floats == 0) return;
+    Buffer& buffer = sample_.buffers.emplace_back(
+        Buffer{Buffer::Use::table, std::vector(floats * sizeof(float), kUnwritten)});
+    on_gpu_.workspace = {
+        buffer.bytes.data(), DType::fp32, {static_cast<std::int64_t>(floats)}, {1}};
+    parts_.push_back({&buffer, on_gpu_.workspace, 1});
+  }
 
   /// Returns the period in bytes. Indices and small buffers keep their values.
   std::size_t make_periodic(Buffer& buffer, DType dtype) {

@@ -11,6 +11,7 @@ needs_nvcc = pytest.mark.skipif(NVCC is None, reason="needs nvcc")
 PROGRAMS = {
     "plain": "--tokens 300",
     "fp8 cache": "--norm per_head --positions ids --slots --out-dtype bf16:fp8 --tokens 64",
+    "shift": "--shift --in-place --tokens 40",
 }
 
 
@@ -48,6 +49,13 @@ def test_a_program_sets_the_parameters_of_its_shape(cli):
     assert f"{symbols(text)[0]}<<<" in text
     large = cli("source --emit program --tokens 4096").stdout
     assert len(large) < 100_000
+
+
+def test_the_program_of_a_shift_gives_its_checks_their_memory(cli):
+    text = cli(f"source --emit program {PROGRAMS['shift']}").stdout
+    for line in ("p.source_pages = 8;", "p.in_place = 1;", "p.writers = (u32*)buffers[4];"):
+        assert f"\n  {line}\n" in text
+    assert f"buffers[4]: fp32 [{8 * 16}]" in text  # An entry for each row of 8 pages.
 
 
 @needs_nvcc
