@@ -1,6 +1,5 @@
 """`Rope`, a model's rotary embedding as a module that needs no table."""
 
-import json
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -25,12 +24,17 @@ from rope_jit._call.rows import packed, row_for, unpacked
 from rope_jit._call.shapes import dimension_names
 from rope_jit._call.shift import ShiftOptions, shift_options
 from rope_jit._call.streams import spans
+from rope_jit._description import (
+    SHAPE,
+    as_json,
+    description_from_arguments,
+    description_from_config,
+)
 from rope_jit._torch.shift import run_shift
 
 Ladder = Literal["shared", "per_axis", "dealt"]
 Scaling = Mapping[str, Any] | str
 
-_SHAPE = ("head_dim", "rotary_dim", "rotary_offset", "pairing", "split", "ladder", "theta")
 _HIDES_LENGTH = ("cu_seqlens", "grid", "context_parallel", "token_range", "token_offset")
 _PLAIN = (Tensor, int, tuple, list, type(None))
 _NARROW_FLOATS = (torch.float16, torch.bfloat16)
@@ -82,7 +86,7 @@ class Rope(torch.nn.Module):
         arguments = {
             "head_dim": head_dim,
             "theta": theta,
-            "scaling": _as_json(scaling),
+            "scaling": as_json(scaling),
             "rotary_dim": rotary_dim,
             "rotary_offset": rotary_offset,
             "interleaved": interleaved,
@@ -91,8 +95,7 @@ class Rope(torch.nn.Module):
             "round_robin": round_robin,
             "ladder": ladder,
         }
-        self.description: dict[str, Any]
-        self.description = _choose(json.loads(_native.describe_arguments(arguments)), None)
+        self.description: dict[str, Any] = description_from_arguments(arguments)
         self.head_dim: int = self.description["head_dim"]
         self.rotary_dim: int = self.description["rotary_dim"]
         self.rotary_offset: int = self.description["rotary_offset"]
@@ -133,24 +136,12 @@ class Rope(torch.nn.Module):
             overrides: Arguments of `Rope` that replace what the config says of the main tower.
                 With `interleaved` or `pairing`, an unknown model type is read too.
         """
-        for key in overrides.keys() - {*_SHAPE, "interleaved", "round_robin", "scaling"}:
-            raise TypeError(f"from_config() has no option '{key}'; it takes those of Rope()")
-        options = {**overrides, "model_type": model_type}
-        options["scaling"] = _as_json(options.get("scaling"))
-        model = json.loads(_describe(config, options))
-        description = _choose(model, name)
-        if without(overrides) and _tower(description) != _tower(model["ropes"][0]):
-            raise ValueError(
-                f"{', '.join(without(overrides))} would change {_tower(model['ropes'][0])} alone, "
-                f"not {description['name']}; pass model_type={description['model_type']!r} in the "
-                "place of the name"
-            )
-        return cls._described(description)
+        return cls._described(description_from_config(config, name, model_type, overrides))
 
     @classmethod
     def _described(cls, description: dict[str, Any]) -> Self:
         rope = cls(
-            **{key: description[key] for key in _SHAPE},
+            **{key: description[key] for key in SHAPE},
             round_robin=description["axis_order"] == "round_robin",
             scaling=description["scaling_parameters"],
         )
@@ -291,7 +282,7 @@ class Rope(torch.nn.Module):
 
     def extra_repr(self) -> str:
         """List the name, the shape and the scaling."""
-        keys = ("name", *_SHAPE, "scaling")
+        keys = ("name", *SHAPE, "scaling")
         return ", ".join(f"{key}={self.description[key]!r}" for key in keys)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -454,44 +445,3 @@ def _placement(
     given = {"grid": sizes, "split": split, "trained_grid": trained, "moves_grid": moves}
     origin, step = _native.grid_placement(given)
     return tuple(origin), tuple(step)
-
-
-def _as_json(scaling: Any) -> Any:
-    return json.dumps(dict(scaling)) if isinstance(scaling, Mapping) else scaling
-
-
-def _describe(config: Any, options: AnyOptions) -> str:
-    if isinstance(config, (str, bytes, os.PathLike)):
-        return _native.describe_file(os.fsencode(config), options)
-    if isinstance(config, torch.nn.Module) and hasattr(config, "config"):
-        model, config = config, config.config
-        if isinstance(config, Mapping):  # diffusers adds the class's name only when it saves.
-            config = {"_class_name": type(model).__name__, **config}
-    fields = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(fields, Mapping):
-        raise TypeError(
-            f"config must be a path, a dict, a config or a model, not {type(config).__name__}"
-        )
-    return _native.describe_config(json.dumps(dict(fields), default=str).encode(), options)
-
-
-def _tower(rope: dict[str, Any]) -> str:
-    return str(rope["name"]).partition(".")[0]
-
-
-def _choose(model: dict[str, list[dict[str, Any]]], name: str | None) -> dict[str, Any]:
-    """Return the RoPE of this name or part of a name, or else the main tower's only one."""
-    ropes, wanted = model["ropes"], name or _tower(model["ropes"][0])
-    for candidates in (ropes, model["unsupported"]):
-        found = [rope for rope in candidates if wanted == rope["name"]]
-        found = found or [rope for rope in candidates if wanted in rope["name"].split(".")]
-        if not found:
-            continue
-        first = found[0]
-        if "reason" in first:
-            raise ValueError(f"{first['name']} is not supported: {first['reason']}")
-        if any(rope | {"name": first["name"]} != first for rope in found):
-            names = " or ".join(repr(rope["name"]) for rope in found)
-            raise ValueError(f"{wanted} has {len(found)} RoPEs; pass name={names}")
-        return first
-    raise ValueError(f"name is {name!r}, but this model has {', '.join(r['name'] for r in ropes)}")
