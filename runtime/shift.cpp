@@ -23,8 +23,6 @@ void Runtime::shift(const Shift& shift, const Tensor& workspace, Stream stream) 
   run_shift(*engine_, shift, workspace, stream);
 }
 
-std::size_t workspace_size(const Shift& shift) { return shift_workspace_floats(shift); }
-
 std::string kernel_name(const Shift& shift) {
   return name_of(make_plan(first_problem(shift)).operation);
 }

@@ -142,8 +142,7 @@ void check_moves(const Problem& problem) {
     if (std::ranges::any_of(problem.tasks, &Task::in_place)) {
       refuse(
           "slots: row {} of the cache is listed twice, which would shift it twice; list it once, "
-          "or "
-          "pass the slots as out_slots too",
+          "or pass the slots as out_slots too",
           row);
     }
     if (!have_one_result(problem, moves[i - 1], moves[i]))

@@ -65,8 +65,7 @@ class ViewReader {
     if (view.batch != first.batch || (view.tokens != first.tokens && !operand.token_offset)) {
       refuse(
           "tensors[{}] has {} tokens in a batch of {}, but tensors[0] has {} in a batch of {}; "
-          "pass "
-          "the layout, such as 'bhsd' if heads come before tokens{}",
+          "pass the layout, such as 'bhsd' if heads come before tokens{}",
           array.name.index, view.tokens, view.batch, first.tokens, first.batch,
           view.batch == first.batch ? ", or give each tensor a token_offset" : "");
     }

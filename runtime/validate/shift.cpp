@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.hpp"
 #include "base/fail.hpp"
+#include "ropejit/runtime.hpp"
 #include "runtime/validate/overlap.hpp"
 #include "runtime/validate/steps.hpp"
 
@@ -329,7 +330,7 @@ Problem first_problem(const Shift& shift, const Tensor& workspace) {
   return problem;
 }
 
-std::size_t shift_workspace_floats(const Shift& shift) {
+std::size_t workspace_size(const Shift& shift) {
   std::vector<Array> arrays;
   return static_cast<std::size_t>(workspace_bytes(read_groups(shift, arrays)).floats());
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <vector>
 
 #include "ropejit/shift.hpp"
@@ -16,8 +15,5 @@ std::vector<Problem> resolve_shift(const Shift& shift, const Tensor& workspace =
 /// The first layers in one pass. That has their kernel, and their result if no row is written
 /// before it is read. The workspace is not checked, and only a launch needs it.
 Problem first_problem(const Shift& shift, const Tensor& workspace = {});
-
-/// The fp32 elements of that workspace.
-std::size_t shift_workspace_floats(const Shift& shift);
 
 }  // namespace ropejit
